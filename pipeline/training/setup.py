@@ -46,6 +46,7 @@ from pipeline.training.callbacks import Callbacks
 from pipeline.training.checkpointer import Checkpointer
 from pipeline.training.engines import build_engine
 from pipeline.training.logger import Logger
+from pipeline.training.optimizers.width import scaled_weights
 from pipeline.training.sampler import Sampler
 from pipeline.training.stability import FIRST_LOSS_SCALE
 from pipeline.training.stopping import Stopper
@@ -231,7 +232,7 @@ def _first_weights(recipe: Recipe, config: ModelConfig) -> Weights:
         if not same_in_every_process(checksum(pretrained.parameters())):
             raise UserError(f"The processes read different weights from model.init_from {name}. Give all one copy.")
         return grown_weights(config, pretrained.state_dict())
-    return initial_weights(config, recipe.seed)
+    return scaled_weights(initial_weights(config, recipe.seed), config, recipe.optimizer.base_width)
 
 
 def _describe(run: PreparedRun) -> None:

@@ -88,6 +88,8 @@ class OptimizerSettings(Settings):
     """Muon's Nesterov momentum."""
     muon_weight_decay: NonNegative = 0.0
     """Decay on the matrices that Muon trains."""
+    base_width: Count | None = None
+    """The `n_embd` for which the learning rates and `initializer_range` were tuned. They are scaled to the model's."""
     clip: NonNegative = 1.0
     """The largest gradient norm. 0 turns clipping off."""
     schedule: Literal["cosine", "wsd"] = "cosine"

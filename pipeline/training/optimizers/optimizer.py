@@ -9,10 +9,12 @@ import torch
 from transformers import PreTrainedModel
 
 from pipeline.errors import UserError
+from pipeline.model.architectures import Role
 from pipeline.model.config import ModelConfig
 from pipeline.plugins import import_named
 from pipeline.recipe import OptimizerSettings
 from pipeline.training.optimizers.muon import Muon, Orthogonalize
+from pipeline.training.optimizers.width import width_factors
 
 
 class Optimizer:
@@ -112,11 +114,18 @@ class Optimizer:
 def _ours(
     model: PreTrainedModel, config: ModelConfig, settings: OptimizerSettings, share_out: Orthogonalize
 ) -> list[torch.optim.Optimizer]:
-    roles = {parameter: config.architecture.role(name) for name, parameter in model.named_parameters()}
-    for_muon = {p: role for p, role in roles.items() if settings.name == "muon" and role.kind == "matrix"}
+    factors = width_factors(model, config, settings.base_width)
+    for_muon: dict[torch.Tensor, Role] = {}
+    alike: dict[tuple[bool, float], list[torch.Tensor]] = {(True, 1.0): [], (False, 1.0): []}
+    for name, parameter in model.named_parameters():
+        if (role := config.architecture.role(name)).kind == "matrix" and settings.name == "muon":
+            for_muon[parameter] = role
+        else:
+            alike.setdefault((role.decays, factors[name].adamw_lr), []).append(parameter)
+    # torch multiplies the decay by the learning rate, and their product should be the same at any width.
     groups = [
-        {"params": [p for p, role in roles.items() if role.decays == decays and p not in for_muon], "weight_decay": by}
-        for decays, by in ((True, settings.weight_decay), (False, 0.0))
+        {"params": parameters, "lr": settings.lr * factor, "weight_decay": decays * settings.weight_decay / factor}
+        for (decays, factor), parameters in alike.items()
     ]
     adamw = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True)
     return [Muon(for_muon, settings, config.shape.n_layer, share_out), adamw] if for_muon else [adamw]
