@@ -20,6 +20,7 @@ from pipeline.runs.journal import read_lines
 
 POISON = "poison"
 LLAMA = ["model.architecture=llama", "model.n_head=4", "model.n_kv_head=2"]
+SPEEDRUN = ["model.init=local", "optimizer.position_lr_fraction=0.1", "optimizer.base_width=16"]
 RECIPE = """
 run_dir: run
 data: {sources: corpus.txt, tokenizer: bytes, block_size: 16, validation: 0.02}

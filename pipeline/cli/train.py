@@ -78,6 +78,11 @@ def _finished(result: "TrainResult") -> str:
         change = f"{perplexity(before)} before training, {perplexity(after)} after" if before else perplexity(after)
         bits = f", {summary['val_bits_per_byte']:.3f} bits per byte" if summary.get("val_bits_per_byte") else ""
         lines.append(f"Validation perplexity: {change} (loss {summary['val_loss']:.4f}{bits}).")
+    if (target := summary.get("target")) and target["step"]:
+        cost = f"{target['tokens']:,} tokens and {duration(target['seconds'])}"
+        lines.append(f"It reached the target loss of {target['val_loss']:g} at step {target['step']:,}, in {cost}.")
+    elif target:
+        lines.append(f"It did not reach the target loss of {target['val_loss']:g}.")
     for name, loss in (sets := summary.get("validation", {})).items():
         if loss["before"] and (len(sets) > 1 or loss["after"] > loss["before"]):
             verdict = ", which is worse" * (loss["after"] > loss["before"])

@@ -92,13 +92,13 @@ def find_files(patterns: list[str]) -> list[InputFile]:
     found: dict[str, InputFile] = {}
     for pattern in map(_without_file_scheme, patterns):
         try:
-            files = _at_url(pattern) if _is_url(pattern) else [InputFile.at(path) for path in _expand(pattern)]
+            files = _at_url(pattern) if is_url(pattern) else [InputFile.at(path) for path in _expand(pattern)]
         except FileNotFoundError as error:
             raise MissingFiles(f"{error.filename} is a link to nothing. Restore its target, or remove it.") from None
         except PermissionError as error:
             raise UserError(f"{error.filename} can't be read: permission denied. Check its permissions.") from None
         if not files:
-            where = "" if Path(pattern).is_absolute() or _is_url(pattern) else f" in {Path.cwd()}"
+            where = "" if Path(pattern).is_absolute() or is_url(pattern) else f" in {Path.cwd()}"
             raise MissingFiles(f"No file matches {pattern}{where}. Check the path or glob.")
         found.update((file.location, file) for file in files)
     return [found[location] for location in sorted(found)]
@@ -112,7 +112,7 @@ def sibling(file: InputFile, extension: str) -> InputFile | None:
     return None
 
 
-def _is_url(pattern: str) -> bool:
+def is_url(pattern: str) -> bool:
     return "://" in pattern and pattern != STDLIB
 
 
@@ -143,7 +143,7 @@ def would_match(pattern: str, file: Path) -> bool:
         fits = wanted[0] == parts[0] or (visible and fnmatchcase(parts[0], wanted[0]))
         return fits and match(wanted[1:], parts[1:])
 
-    if _is_url(pattern := _without_file_scheme(pattern)):
+    if is_url(pattern := _without_file_scheme(pattern)):
         return False
     path, file = Path(pattern).resolve(), file.resolve()
     return path == file if path.is_file() else match(path.parts, file.parts)

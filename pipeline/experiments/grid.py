@@ -12,9 +12,9 @@ from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.recipe import Recipe, dump_recipe, load_recipe
-from pipeline.recipe.parsing import parse, parse_file
+from pipeline.recipe.parsing import parse
 from pipeline.report.history import has_diverged
-from pipeline.report.settings import decisive_settings
+from pipeline.report.settings import decisive_settings, read_settings
 from pipeline.runs.folder import RunFolder
 from pipeline.storage import write_text
 
@@ -57,7 +57,7 @@ class Run:
         """A result that was trained with other settings would be ranked as if it had these."""
         if not (self.folder.has_progress and self.folder.recipe.exists()):
             return
-        old = decisive_settings(parse_file(self.recipe_file if self.recipe_file.exists() else self.folder.recipe))
+        old = decisive_settings(read_settings(self.recipe_file if self.recipe_file.exists() else self.folder.recipe))
         new = decisive_settings(parse(dump_recipe(self.recipe), self.name))
         changed = [f"{key} was {old[key]} and is now {new[key]}" for key in new if old.get(key, new[key]) != new[key]]
         if _entries(old) != _entries(new):

@@ -7,9 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from huggingface_hub import try_to_load_from_cache
 
-from pipeline.data.files import find_files
+from pipeline.data.files import find_files, is_url
 from pipeline.data.tokenizer_cache import named_tokenizer
 from pipeline.errors import UserError
 from pipeline.model.architectures import Shape
@@ -72,7 +73,9 @@ def _tokens_in(source: Source, bytes_per_token: int) -> int | None:
     known = [source.max_tokens] if source.max_tokens else []
     if billions := re.search(r"(\d+)BT\b", source.config or ""):
         known.append(int(billions[1]) * 10**9)
-    if source.files:
+    if source.format == "tokens":
+        bytes_per_token = np.dtype(source.dtype or "uint16").itemsize
+    if source.files and not (known and any(map(is_url, source.files))):
         with suppress(UserError):  # a plan needs no data
             files = find_files(source.files)
             text = sum(file.size * (_COMPRESSION if file.location.endswith(_COMPRESSED) else 1) for file in files)

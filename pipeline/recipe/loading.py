@@ -25,9 +25,10 @@ def load_recipe(recipe: str | Path, overrides: Iterable[str] | Mapping[str, Any]
     values = {"run_dir": f"runs/{path.stem}"} | _with_ancestors(path, ())
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_split_override, overrides)
     for key, value in pairs:
+        section, _, rest = key.partition(".")
+        if section == "train":
+            _drop_other_length(values.get("train"), {rest: value} if rest else value)
         values = _override(values, key.split("."), value, key)
-        if key.startswith("train.") and value is not None:
-            values["train"].pop(_LENGTHS.get(key.removeprefix("train.")), None)
     try:
         return Recipe.model_validate(values)
     except ValidationError as error:
@@ -56,11 +57,15 @@ def _with_ancestors(path: Path, descendants: tuple[Path, ...]) -> dict[str, Any]
     if parent.resolve() in descendants:
         raise UserError(f"{path}: extends {name}, which leads back to this recipe.")
     inherited = _with_ancestors(parent, descendants)
-    if isinstance(values.get("train"), dict) and isinstance(inherited.get("train"), dict):
-        for given, other in _LENGTHS.items():
-            if values["train"].get(given) is not None:
-                inherited["train"].pop(other, None)
+    _drop_other_length(inherited.get("train"), values.get("train"))
     return _merge(inherited, values)
+
+
+def _drop_other_length(old_train: Any, new_train: Any) -> None:
+    if isinstance(old_train, dict) and isinstance(new_train, dict):
+        for given, other in _LENGTHS.items():
+            if new_train.get(given) is not None:
+                old_train.pop(other, None)
 
 
 def _merge(old: Any, new: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.recipe.parsing import parse_file
+from pipeline.report.settings import read_settings
 from pipeline.runs.folder import RunFolder, Status
 from pipeline.runs.journal import read_lines
 
@@ -94,7 +94,7 @@ class History:
         """Equal for runs whose `val_loss` is over the same text, with its parts weighted alike."""
         validation = self.recipe["data"].get("validation")
         held_out_of = [] if isinstance(validation, list) else [self.identity.get(f"data.{key}") for key in _CORPUS]
-        return json.dumps([validation, held_out_of], sort_keys=True)
+        return json.dumps([validation, held_out_of, self.recipe.get("eval", {}).get("subset")], sort_keys=True)
 
     @property
     def skipped_steps(self) -> np.ndarray:
@@ -148,7 +148,7 @@ def read_history(path: Path, name: str) -> History:
         return History(
             name=name,
             record=folder.read_record() or {},
-            recipe=parse_file(folder.recipe),
+            recipe=read_settings(folder.recipe),
             status=folder.read_status(),
             metrics=metrics,
             validations=[Validation.from_line(line) for line in by_step.values() if "val_loss" in line],

@@ -2,15 +2,30 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
+
+from pydantic import ValidationError
+
+from pipeline.recipe import Recipe, dump_recipe
+from pipeline.recipe.parsing import parse, parse_file
 
 # Where a run is kept, how it is described, and how it is computed. None of these changes what it learns.
 _INCIDENTAL = (
     *("run_dir", "notes", "tags", "trackers", "checkpoint", "data.cache_dir"),
-    *("eval.every_steps", "eval.samples", "eval.sample_tokens"),
+    *("eval.every_steps", "eval.samples", "eval.sample_tokens", "eval.target_loss"),
     *("train.micro_batch_size", "train.compile", "train.gradient_checkpointing", "train.verify"),
     *("train.stop_at_step", "train.max_minutes", "train.stall_minutes"),
 )
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A run's recipe. A key that is newer than the run has its default, which is what that run did."""
+    values = parse_file(path)
+    try:
+        return parse(dump_recipe(Recipe.model_validate(values)), str(path))
+    except ValidationError:  # a later release's, which can still be shown
+        return values
 
 
 def flatten(recipe: dict[str, Any]) -> dict[str, str]:

@@ -26,7 +26,7 @@ from pipeline.model.location import is_hub_name
 from pipeline.model.weights import parameter_shapes
 from pipeline.recipe import Recipe, load_recipe
 from pipeline.runs import journal
-from pipeline.runs.folder import FORMAT
+from pipeline.runs.folder import FORMAT, RunFolder
 from pipeline.storage import replacing_folder, write_json
 from pipeline.training.branching import lineage
 
@@ -42,6 +42,7 @@ _WORSE, _LAST_STEPS = 1.1, 5
 def finish(run: "PreparedRun", device: torch.device) -> dict[str, Any]:
     folder, checkpoint = run.folder, Checkpoint(checkpoint_path(run.folder, run.steps))
     summary = _summarize(checkpoint, run.config)
+    summary["target"] = _target(folder, run.recipe.eval.target_loss)
     summary["versions"] = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
     summary["hardware"] = {
         "device": device_name(device),
@@ -110,6 +111,15 @@ def _summarize(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Any]:
         "verify": next((each for each in verified if each and each["fell_back"]), verified[-1]),
         "samples": [{"prompt": event["prompt"], "text": event["text"]} for event in samples.values()],
     }
+
+
+def _target(run: RunFolder, loss: float | None) -> dict[str, Any] | None:
+    """The first validation that reached `loss`. If none did, its step, tokens and seconds are None."""
+    if loss is None:
+        return None
+    validated = (line for line in journal.read_lines(run.metrics) if line.get("val_loss") is not None)
+    first = next((line for line in validated if line["val_loss"] <= loss), {})
+    return {"val_loss": loss} | {key: first.get(key) for key in ("step", "tokens", "seconds")}
 
 
 def _write_model(

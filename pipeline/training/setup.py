@@ -27,6 +27,7 @@ from pipeline.locks import RunLock
 from pipeline.model.config import ModelConfig, build_config, check_tokenizer_fits, read_config
 from pipeline.model.forward import kernels
 from pipeline.model.loading import read_model
+from pipeline.model.local_attention import with_local_attention
 from pipeline.model.location import is_hub_name, locate
 from pipeline.model.weights import Weights, checksum, grown_weights, initial_weights
 from pipeline.parallelism import Parallelism
@@ -232,7 +233,8 @@ def _first_weights(recipe: Recipe, config: ModelConfig) -> Weights:
         if not same_in_every_process(checksum(pretrained.parameters())):
             raise UserError(f"The processes read different weights from model.init_from {name}. Give all one copy.")
         return grown_weights(config, pretrained.state_dict())
-    return scaled_weights(initial_weights(config, recipe.seed), config, recipe.optimizer.base_width)
+    weights = scaled_weights(initial_weights(config, recipe.seed), config, recipe.optimizer.base_width)
+    return with_local_attention(weights, config) if recipe.model.init == "local" else weights
 
 
 def _describe(run: PreparedRun) -> None:

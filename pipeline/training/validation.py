@@ -19,13 +19,13 @@ from pipeline.training.engines import Engine
 from pipeline.training.samples import write_samples
 
 
-def spread_offsets(tokens: int, block_size: int, max_tokens: int) -> Sequence[int]:
-    """Every block of a stream, the short last one too. Over the cap, as many as fit, evenly spaced."""
+def spread_offsets(tokens: int, block_size: int, max_tokens: int, subset: str = "spread") -> Sequence[int]:
+    """Every block of a stream, the short last one too. Over the cap, as many as fit: evenly spaced, or the `first`."""
     every = range(0, tokens - 1, block_size)
     if tokens - 1 <= max_tokens:
         return every
     count = max(1, max_tokens // block_size)
-    return [every[index * len(every) // count] for index in range(count)]
+    return every[:count] if subset == "first" else [every[index * len(every) // count] for index in range(count)]
 
 
 class Validator:
@@ -90,8 +90,11 @@ class Validator:
     def _losses(self) -> dict[str, Any]:
         """The `val_*` metrics, or none if nothing is held out."""
         losses, bytes_per_token, block_size = {}, {}, self.loader.block_size
+        settings = self._recipe.eval
         for name, stream in self._streams.items():
-            offsets = spread_offsets(len(stream), block_size, self._recipe.eval.max_tokens // len(self._streams))
+            offsets = spread_offsets(
+                len(stream), block_size, settings.max_tokens // len(self._streams), settings.subset
+            )
             sums = []
             for batch in self.loader.once(stream, offsets):
                 sums.append(self._engine.evaluate(_summed_loss, batch))

@@ -34,6 +34,7 @@ def test_steps_and_tokens_replace_each_other(by_file):
         recipe = load_recipe(recipe_file("extends: gpt2-small\ntrain: {steps: 7}"))
     else:
         recipe = load_recipe("gpt2-small", ["train.steps=7"])
+        assert load_recipe("gpt2-small", ["train={steps: 7}"]) == recipe
     assert (recipe.train.steps, recipe.train.tokens) == (7, None)
 
 

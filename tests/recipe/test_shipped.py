@@ -15,6 +15,8 @@ from pipeline.recipe.shipped import RECIPES, shipped
 PARAMETERS = {
     "gpt2-small": 124_439_808,
     "gpt2-small-muon": 124_439_808,
+    "gpt2-speedrun": 124_439_808,
+    "shakespeare-speedrun": 834_432,
     "gpt2-medium": 354_823_168,
     "gpt2-large": 774_030_080,
     "gpt2-xl": 1_557_611_200,

@@ -170,3 +170,11 @@ def test_a_browser_shows_groups_spikes_samples_and_notes(finished, browser):
         "samples": ["a10\n\nb"],
         "dots": 3,
     }
+
+
+def test_a_run_from_before_a_key_existed_is_a_seed_of_that_keys_default(finished):
+    runs = finished(0.001, [3.0, 3.1])
+    recipe = yaml.safe_load((path := Path(runs[0], "recipe.yaml")).read_text())
+    del recipe["model"]["init"], recipe["eval"]["subset"]
+    path.write_text(yaml.safe_dump(recipe))
+    assert [len(group.runs) for group in compare_runs(runs).groups] == [2]

@@ -16,6 +16,7 @@ from pipeline.training.engines.ddp import DdpEngine
 from tests.runs_for_tests import (
     LLAMA,
     POISON,
+    SPEEDRUN,
     assert_same_curve,
     curve,
     events,
@@ -64,6 +65,8 @@ def test_every_engine_trains_saves_and_resumes_as_one_process_does(engine, proce
     train_here("run_dir=continued-alone", *pretrained)
     qwen3 = [*LLAMA, "model.architecture=qwen3", "train.steps=6", "model.mask_documents=true"]
     train_here("run_dir=qwen3-alone", *qwen3)
+    speedrun = [*SPEEDRUN, "train.steps=4"]
+    train_here("run_dir=speedrun-alone", *speedrun)
     shutil.copytree(FORMATS / "1-adamw", "released")
     micro = f"train.micro_batch_size={micro_batch}"
     train_each(
@@ -78,6 +81,8 @@ def test_every_engine_trains_saves_and_resumes_as_one_process_does(engine, proce
         ["run_dir=continued", *pretrained],
         ["run_dir=qwen3", *qwen3, "train.stop_at_step=3"],
         ["run_dir=qwen3", *qwen3],
+        ["run_dir=speedrun", *speedrun, "train.stop_at_step=2"],
+        ["run_dir=speedrun", *speedrun],
         ["run_dir=poisoned", "train.steps=8", POISON],
         ["run_dir=fp16", "train.precision=fp16", "train.stop_at_step=6", micro],
         ["PWD=released"],
@@ -96,6 +101,7 @@ def test_every_engine_trains_saves_and_resumes_as_one_process_does(engine, proce
     assert curve("dropout-resumed") == curve("dropout")
     assert_same_curve("continued", "continued-alone")
     assert_same_curve("qwen3", "qwen3-alone")
+    assert_same_curve("speedrun", "speedrun-alone")
     assert [e["text"] for e in events("sample", "whole")] == [e["text"] for e in events("sample", reference)]
     assert_same_curve("unusual", "unusual-alone")
     assert [line["step"] for line in metrics("poisoned") if line.get("skipped")] == [5]
@@ -170,6 +176,7 @@ parallelism_config: {parallelism_config_dp_replicate_size: 2, parallelism_config
 def test_muon_shares_its_work_and_its_state_moves_between_launches(engine, processes):
     Path("hybrid.yaml").write_text(HYBRID)
     runs = {"gpt2": ["optimizer.name=muon"], "llama": ["optimizer.name=muon", "train.micro_batch_size=1", *LLAMA]}
+    runs["speedrun"] = ["optimizer.name=muon", *SPEEDRUN]
     for name, overrides in runs.items():
         train_here(f"run_dir={name}-alone", *overrides)
         train_here(f"run_dir={name}", *overrides, "train.stop_at_step=6")

@@ -59,6 +59,12 @@ class Recipe(Settings):
             raise ValueError(f"model.n_positions {self.model.n_positions} is less than data.block_size {block}")
         return self
 
+    @model_validator(mode="after")
+    def _target_can_be_seen(self) -> Self:
+        if self.eval.target_loss and not self.data.validation:
+            raise ValueError("eval.target_loss is a validation loss, and data.validation is 0. Hold some data out")
+        return self
+
     @property
     def batch_blocks(self) -> int:
         return self.train.batch_tokens // self.data.block_size

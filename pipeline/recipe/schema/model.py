@@ -1,6 +1,6 @@
 """The keys under `model`."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -49,6 +49,8 @@ class ModelSettings(Settings):
     """Added to the variance in layer norms and RMS norms."""
     initializer_range: Positive = 0.02
     """Standard deviation of the initial weights. Residual projections get this over sqrt(2 x `n_layer`)."""
+    init: Literal["normal", "local"] = "normal"
+    """`local` starts with sinusoidal positions, and heads that attend to the last few tokens. Only for `gpt2`."""
     scale_attn_weights: bool = True
     """Divide attention scores by the square root of the head size. Only `gpt2` can do without."""
     scale_attn_by_inverse_layer_idx: bool = False
@@ -85,11 +87,19 @@ class ModelSettings(Settings):
             )
         return self
 
+    @model_validator(mode="after")
+    def _init_applies(self) -> Self:
+        if self.init == "local" and not self.init_from:
+            if self.architecture != "gpt2":
+                raise ValueError(f"has init: local, which is for gpt2, not {self.architecture}. Set init to normal")
+            if self.n_embd < 8 * self.n_head:
+                raise ValueError("has init: local, which needs heads that are at least 8 wide. Lower n_head")
+        return self
+
 
 # The keys that become fields of a transformers config, and of those the ones that decide what given weights compute.
 # A new run may choose the others afresh for weights that it inherits.
-CONFIG_KEYS = [
-    key for key in ModelSettings.model_fields if key not in ("architecture", "init_from", "grow", "mask_documents")
-]
+_NOT_IN_CONFIG = ("architecture", "init", "init_from", "grow", "mask_documents")
+CONFIG_KEYS = [key for key in ModelSettings.model_fields if key not in _NOT_IN_CONFIG]
 _ADJUSTABLE = ("resid_pdrop", "embd_pdrop", "attn_pdrop", "initializer_range", "use_cache", "reorder_and_upcast_attn")
 SHAPE_KEYS = [key for key in CONFIG_KEYS if key not in _ADJUSTABLE]

@@ -76,6 +76,8 @@ class OptimizerSettings(Settings):
     """`adamw`, `muon` (for the blocks' matrices, with AdamW for the rest), or your own as `module:name`."""
     lr: Positive = 6e-4
     """AdamW's peak learning rate."""
+    position_lr_fraction: Positive = 1.0
+    """The learning rate of GPT-2's position embeddings, as a share of `lr`."""
     betas: tuple[ShareBelowOne, ShareBelowOne] = (0.9, 0.95)
     """AdamW's decay rates for its two averages."""
     eps: Positive = 1e-8
@@ -128,6 +130,10 @@ class EvalSettings(Settings):
     """Validate at multiples of this step."""
     max_tokens: Count = 10_000_000
     """The cap on the fixed subset of held-out blocks that is scored."""
+    subset: Literal["spread", "first"] = "spread"
+    """Over that cap, score blocks that are evenly spaced, or the first ones, as llm.c does."""
+    target_loss: Positive | None = None
+    """The summary records the tokens and seconds at which `val_loss` first was this or less."""
     samples: CountOrZero = 3
     """Texts to generate at each validation. 0 turns them off."""
     sample_tokens: Count = 48

@@ -116,17 +116,16 @@ def _ours(
 ) -> list[torch.optim.Optimizer]:
     factors = width_factors(model, config, settings.base_width)
     for_muon: dict[torch.Tensor, Role] = {}
-    alike: dict[tuple[bool, float], list[torch.Tensor]] = {(True, 1.0): [], (False, 1.0): []}
+    alike: dict[tuple[bool, float, float], list[torch.Tensor]] = defaultdict(list)
     for name, parameter in model.named_parameters():
-        if (role := config.architecture.role(name)).kind == "matrix" and settings.name == "muon":
+        role, factor = config.architecture.role(name), factors[name].adamw_lr
+        if role.kind == "matrix" and settings.name == "muon":
             for_muon[parameter] = role
-        else:
-            alike.setdefault((role.decays, factors[name].adamw_lr), []).append(parameter)
-    # torch multiplies the decay by the learning rate, and their product should be the same at any width.
-    groups = [
-        {"params": parameters, "lr": settings.lr * factor, "weight_decay": decays * settings.weight_decay / factor}
-        for (decays, factor), parameters in alike.items()
-    ]
+            continue
+        lr = settings.lr * factor * (settings.position_lr_fraction if role.kind == "positions" else 1)
+        # torch multiplies the decay by the learning rate, and their product should be the same at any width.
+        alike[role.decays, lr, role.decays * settings.weight_decay / factor].append(parameter)
+    groups = [{"params": members, "lr": lr, "weight_decay": decay} for (_, lr, decay), members in alike.items()]
     adamw = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True)
     return [Muon(for_muon, settings, config.shape.n_layer, share_out), adamw] if for_muon else [adamw]
 

@@ -1,0 +1,150 @@
+"""The settings that get more from a token, and those that make a run's loss comparable with a published one."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from pipeline import UserError, load_recipe, train
+from pipeline.cli.train import _finished
+from pipeline.model.local_attention import with_local_attention
+from pipeline.model.weights import fill, initial_weights, skeleton
+from pipeline.planning.plan import make_plan
+from pipeline.recipe import OptimizerSettings
+from pipeline.training.optimizers.optimizer import Optimizer
+from tests.runs_for_tests import LLAMA, SPEEDRUN, curve, metrics, model_config, train_here
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+@pytest.mark.parametrize(
+    ("width", "heads", "length", "settings"),
+    [
+        (128, 4, 64, {}),
+        (768, 12, 1024, {}),
+        (128, 4, 64, {"scale_attn_weights": False}),
+        (128, 4, 64, {"scale_attn_by_inverse_layer_idx": True}),
+    ],
+)
+def test_local_heads_start_by_looking_one_to_four_tokens_back(width, heads, length, settings):
+    config = model_config(length, 500, n_embd=width, n_head=heads, initializer_range=0.02, **settings)
+    model = fill(skeleton(config.to_transformers()), with_local_attention(initial_weights(config, 0), config))
+    model.set_attn_implementation("eager")
+    tokens = torch.randint(500, (1, length), generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        layers = model(tokens, output_attentions=True).attentions
+    first, second = (
+        torch.stack([layer[0].diagonal(-back, 1, 2)[:, -length // 2 :].mean(1) for back in range(16)], 1)
+        for layer in layers
+    )
+    assert first.argmax(1).tolist() == [1 + head % 4 for head in range(heads)]
+    assert first.amax(1).min() > 0.5 and second.max() < 2 / length
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"), [(LLAMA, "for gpt2, not llama"), (["model.n_head=8"], "at least 8 wide")]
+)
+def test_local_weights_are_refused_where_they_cant_be_made(overrides, message):
+    with pytest.raises(UserError, match=message):
+        load_recipe("recipe.yaml", ["model.init=local", *overrides])
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_speedrun_resumes_to_the_bit_and_not_with_other_settings(optimizer):
+    settings = [*SPEEDRUN, f"optimizer.name={optimizer}", "train.steps=8"]
+    train_here("run_dir=unbroken", *settings)
+    train_here(*settings, "train.stop_at_step=3")
+    for change in ("model.init=normal", "optimizer.position_lr_fraction=1", "optimizer.base_width=null"):
+        with pytest.raises(UserError, match=f"{change.partition('=')[0]} was"):
+            train_here(*settings, change)
+    train_here(*settings)
+    assert curve() == curve("unbroken")
+
+
+def test_rates_follow_the_schedule_in_their_own_proportions():
+    config = model_config()
+    settings = OptimizerSettings(lr=0.01, weight_decay=0.1, base_width=8, position_lr_fraction=0.1)
+    optimizer = Optimizer(fill(skeleton(config.to_transformers()), initial_weights(config, 0)), config, settings, None)
+    optimizer.set_learning_rates({"lr": 1.0})
+    found = {
+        name.removeprefix("transformer."): (group["lr"], group["weight_decay"])
+        for group, names in zip(optimizer.groups, optimizer.names, strict=True)
+        for name in names
+    }
+    expected = {"wte.weight": (1, 0.1), "wpe.weight": (0.1, 0.1), "h.1.mlp.c_fc.weight": (0.25, 0.4)}
+    expected |= {
+        "h.1.ln_1.weight": (1, 0),
+        "h.1.mlp.c_fc.bias": (1, 0),
+        "ln_f.weight": (0.25, 0),
+        "ln_f.bias": (0.25, 0),
+    }
+    for name, values in expected.items():
+        assert found[name] == pytest.approx(values), name
+
+
+def test_the_models_own_width_as_the_base_changes_nothing(reference):
+    train_here("optimizer.base_width=32")
+    assert curve() == curve(reference)
+
+
+@pytest.mark.parametrize("settings", [[], ["optimizer.name=muon", "optimizer.muon_lr=0.005"], LLAMA[:1]])
+def test_a_step_changes_the_logits_by_as_much_at_any_width(settings):
+    """muP's coordinate check. Without the scaling, the change grows with the width.
+
+    With it, the part that passes through random weights shrinks as the square root of the width, and the rest stays.
+    """
+
+    def change(width, *overrides):
+        shape = [f"model.n_embd={width}", f"model.n_head={width // 16}", "model.initializer_range=0.05"]
+        one_step = ["train.steps=1", "optimizer.warmup_steps=1", "data.validation=0", "eval.samples=0"]
+        logits = []
+        for rates in (["optimizer.lr=1e-12", "optimizer.muon_lr=1e-12"], ["optimizer.lr=1e-3"]):
+            folder = f"{width}-{len(overrides)}-{len(logits)}"
+            train_here(f"run_dir={folder}", *settings, *shape, *one_step, *rates, *overrides)
+            model = AutoModelForCausalLM.from_pretrained(f"{folder}/model")
+            logits.append(model(torch.tensor([list(b"the cat sat on a")])).logits)
+        return (logits[1] - logits[0]).square().mean().sqrt().item()
+
+    narrow = change(32)
+    assert 8**-0.5 < change(256, "optimizer.base_width=32") / narrow < 1.25 and change(256) / narrow > 2
+
+
+def test_the_summary_says_when_the_target_loss_was_first_reached(reference):
+    line = metrics(reference)[9]
+    train_here(f"eval.target_loss={line['val_loss']!r}", "train.stop_at_step=12")
+    result = train_here(f"eval.target_loss={line['val_loss']!r}")
+    expected = {"val_loss": line["val_loss"], "step": 10, "tokens": 1280, "seconds": metrics()[9]["seconds"]}
+    assert result.summary["target"] == expected and "at step 10, in 1,280 tokens" in _finished(result)
+
+    missed = train_here("run_dir=missed", "eval.target_loss=0.1", "train.steps=2")
+    assert missed.summary["target"] == {"val_loss": 0.1, "step": None, "tokens": None, "seconds": None}
+    assert "did not reach the target loss of 0.1" in _finished(missed)
+    with pytest.raises(UserError, match="Hold some data out"):
+        load_recipe("recipe.yaml", ["eval.target_loss=3", "data.validation=0"])
+
+
+def test_gpt2_speedrun_validates_on_the_first_tokens_of_its_shard_as_llmc_does():
+    """The shipped recipe, made small, on shards with llm.c's header. They begin inside a document."""
+    assert load_recipe("gpt2-speedrun").eval.max_tokens == 10 * 2**20
+    ids = np.random.default_rng(0).integers(0, 257, (2, 4000)).astype("<u2")
+    for name, shard in zip(("train", "val"), ids, strict=True):
+        Path(f"{name}.bin").write_bytes(struct.pack("<256i", 20240520, 1, len(shard), *[0] * 253) + shard.tobytes())
+    small = ["data.sources.0.files=train.bin", "data.validation.0.files=val.bin", "data.tokenizer=bytes", "trackers=[]"]
+    small += ["data.block_size=16", "model={n_layer: 1, n_head: 2, n_embd: 32}", "train={steps: 3, batch_tokens: 64}"]
+    recipe = load_recipe("gpt2-speedrun", [*small, "eval.max_tokens=160", "optimizer.warmup_steps=1"])
+    result = train(recipe)
+
+    first = torch.from_numpy(ids[1, :161].astype(np.int64))
+    logits = AutoModelForCausalLM.from_pretrained(result.run_dir / "model")(first[:-1].view(10, 16)).logits
+    expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), first[1:]).item()
+    assert result.summary["val_loss"] == pytest.approx(expected, abs=1e-5)
+    assert make_plan(recipe, 1, "t4").store_bytes == Path("train.bin").stat().st_size
+
+
+def test_gpt2_speedrun_is_planned_without_the_network(monkeypatch):
+    monkeypatch.setattr("pipeline.data.remote.list_files", pytest.fail)
+    plan = make_plan(load_recipe("gpt2-speedrun"), 8, "h100")
+    assert (plan.steps, plan.store_bytes) == (5723, 6_100_000_000)
