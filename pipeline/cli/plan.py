@@ -24,20 +24,27 @@ def plan(
     price: Annotated[float | None, typer.Option(min=0, help="The price of one GPU for one hour.")] = None,
     mfu: Annotated[float | None, typer.Option(min=0.001, max=1, help="The share of the peak rate to assume.")] = None,
     measure: Annotated[bool, typer.Option("--measure", help="Time a few real steps on this machine.")] = False,
+    ladder: Annotated[
+        str | None, typer.Option(metavar="DIR", help="A ladder of this recipe, whose forecast to show.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Work out a run's memory, time, cost and disk, with no GPU, download or data."""
     from pipeline.planning.plan import command_for, make_plan, ways_to_fit
     from pipeline.recipe import load_recipe
+    from pipeline.report.forecast import read_forecast
 
     loaded = load_recipe(recipe, overrides or ())
+    stored = None if ladder is None else read_forecast(ladder, loaded)
     result = make_plan(loaded, gpus, gpu, launch, price=price, mfu=mfu, measure=measure)
     command = command_for(result, [recipe, *(overrides or ())])
     if as_json:
-        print_json(asdict(result) | {"memory_bytes": result.chosen.memory.total, "command": command})
+        forecast = stored.model_dump(include={"forecast", "best_size", "notes"}) if stored else {}
+        print_json(asdict(result) | {"memory_bytes": result.chosen.memory.total, "command": command} | forecast)
     else:
         verdict = _verdict(result, command, ways_to_fit(loaded, result))
-        print("\n".join([*_overview(result), "", *_memory_table(result), "", *verdict]))
+        overview = [*_overview(result), *(stored.in_words() if stored else ())]
+        print("\n".join([*overview, "", *_memory_table(result), "", *verdict]))
 
 
 def _overview(plan: "Plan") -> list[str]:

@@ -27,7 +27,7 @@ def queued_job(output: Path) -> str | None:
     # SQUEUE_PARTITION and its kin, from the user's profile, would filter the array out.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     if (answer := subprocess.run(query, capture_output=True, text=True, env=environment)).returncode:
-        raise RunFailed(f"Slurm doesn't say whether this sweep is still queued ({answer.stderr.strip()}). Try again.")
+        raise RunFailed(f"Slurm doesn't say whether these runs are still queued ({answer.stderr.strip()}). Try again.")
     return min(ours.intersection(answer.stdout.split()), default=None)
 
 
@@ -40,7 +40,7 @@ def submit(runs: Sequence[Run], output: Path, request: Request, jobs: int | None
     directives = request.directives(output.absolute().name, submission.log_pattern)
     script = [
         "#!/bin/bash",
-        "# Written by `pipeline sweep`.",
+        "# Written by `pipeline sweep` or `pipeline ladder`.",
         *(f"#SBATCH {directive}" for directive in directives),
         "# One task more than there are runs. Slurm gives the last the array's own job id, under which a run that",
         "# requeues itself would requeue all the others too.",

@@ -14,7 +14,7 @@ from pipeline.errors import UserError
 from pipeline.recipe import Recipe, dump_recipe, load_recipe
 from pipeline.recipe.parsing import parse
 from pipeline.report.history import has_diverged
-from pipeline.report.settings import decisive_settings, read_settings
+from pipeline.report.settings import changed_settings, decisive_settings, read_settings
 from pipeline.runs.folder import RunFolder
 from pipeline.storage import write_text
 
@@ -58,11 +58,7 @@ class Run:
         if not (self.folder.has_progress and self.folder.recipe.exists()):
             return
         old = decisive_settings(read_settings(self.recipe_file if self.recipe_file.exists() else self.folder.recipe))
-        new = decisive_settings(parse(dump_recipe(self.recipe), self.name))
-        changed = [f"{key} was {old[key]} and is now {new[key]}" for key in new if old.get(key, new[key]) != new[key]]
-        if _entries(old) != _entries(new):
-            changed.append("a list of sources has another length")
-        if changed:
+        if changed := changed_settings(old, decisive_settings(parse(dump_recipe(self.recipe), self.name))):
             raise UserError(
                 f"{self.folder.path} was trained with other settings: {'; '.join(changed)}. Choose another --output."
             )
@@ -99,17 +95,38 @@ def make_grid(
         raise UserError(f"That is {count:,} runs, and a sweep takes at most {MAX_RUNS:,}. Try fewer values or seeds.")
     points = [[f"{key}={value}" for key, value in zip(axes, values, strict=True)] for values in product(*axes.values())]
     recipes = [_load(recipe, overrides, point) for point in points]
-    folder = Path(output or f"{recipes[0].run_dir.rstrip('/')}-sweep").expanduser()
-    if folder.is_file() or RunFolder(folder).record.exists():
-        raise UserError(f"--output {folder} is {'a file' if folder.is_file() else 'a run'}. Choose another folder.")
+    folder = output_folder(output, recipes[0], "sweep")
 
     arms: list[Arm] = []
     for point, loaded in zip(points, recipes, strict=True):
         settings = dict(_setting(loaded, override) for override in point)
         if (first := recipes.index(loaded)) < len(arms):
             raise UserError(f"{' '.join(points[first])} and {' '.join(point)} make the same recipe. Leave one out.")
-        arms.append(Arm(settings, [_run(loaded, settings, loaded.seed + n, folder) for n in range(seeds)]))
+        arms.append(Arm(settings, [make_run(loaded, settings, loaded.seed + n, folder) for n in range(seeds)]))
     return Grid(folder, arms)
+
+
+def output_folder(output: str | Path | None, recipe: Recipe, command: str) -> Path:
+    """By default, named for the recipe's run folder and the command."""
+    folder = Path(output or f"{recipe.run_dir.rstrip('/')}-{command}").expanduser()
+    taken = {"a file": folder.is_file(), "a run": RunFolder(folder).record.exists()}
+    taken |= {f"a {other}": (folder / f"{other}.json").exists() for other in ("sweep", "ladder") if other != command}
+    if what := next(filter(taken.get, taken), None):
+        raise UserError(f"--output {folder} is {what}. Choose another folder.")
+    return folder
+
+
+def make_run(recipe: Recipe, settings: dict[str, Any], seed: int, output: Path) -> Run:
+    """Named for `settings`, which `recipe` already has, and the seed."""
+    spelled = ",".join(f"{key}={_spelled(value)}" for key, value in sorted(settings.items()))
+    # No capitals, because on some file systems they make no difference.
+    if (safe := re.sub(r"[^a-z0-9_.,=+-]+", "_", spelled.lower())[:_LONGEST_NAME]) != spelled:
+        safe += "-" + hashlib.sha256(spelled.encode(errors="replace")).hexdigest()[:8]
+    name = f"{safe},seed={seed}".lstrip(",")
+    changes: dict[str, Any] = {"seed": seed, "run_dir": str(output / "runs" / name)}
+    if mirror := getattr(recipe.checkpoint, "mirror", None):  # or each run would resume from another's checkpoint
+        changes["checkpoint"] = recipe.checkpoint.model_copy(update={"mirror": f"{mirror.rstrip('/')}/{name}"})
+    return Run(name, recipe.model_copy(update=changes), output)
 
 
 def _axes(vary: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
@@ -159,22 +176,5 @@ def _setting(recipe: Recipe, override: str) -> tuple[str, Any]:
     return key, typed if is_group else value
 
 
-def _run(recipe: Recipe, settings: dict[str, Any], seed: int, output: Path) -> Run:
-    spelled = ",".join(f"{key}={_spelled(value)}" for key, value in sorted(settings.items()))
-    # No capitals, because on some file systems they make no difference.
-    if (safe := re.sub(r"[^a-z0-9_.,=+-]+", "_", spelled.lower())[:_LONGEST_NAME]) != spelled:
-        safe += "-" + hashlib.sha256(spelled.encode(errors="replace")).hexdigest()[:8]
-    name = f"{safe},seed={seed}".lstrip(",")
-    changes: dict[str, Any] = {"seed": seed, "run_dir": str(output / "runs" / name)}
-    if mirror := getattr(recipe.checkpoint, "mirror", None):  # or each run would resume from another's checkpoint
-        changes["checkpoint"] = recipe.checkpoint.model_copy(update={"mirror": f"{mirror.rstrip('/')}/{name}"})
-    return Run(name, recipe.model_copy(update=changes), output)
-
-
 def _spelled(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-
-
-def _entries(settings: dict[str, str]) -> set[str]:
-    """The lists' entries, such as `data.sources.1`. Any other key that one side lacks is new in this release."""
-    return {match[0] for key in settings if (match := re.match(r".*?\.\d+", key))}

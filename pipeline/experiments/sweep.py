@@ -1,6 +1,6 @@
 """`pipeline sweep`: train what is still to train of a grid, then rank its arms."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,13 +64,11 @@ def sweep(
     submit: Request | None = None,
 ) -> SweepResult:
     """Train every combination of `vary`'s values with each seed, here or on Slurm. A second call carries on."""
-    if under_launcher():
-        raise UserError("A sweep starts its own processes, one for each GPU. Run it without a launcher.")
     grid = make_grid(recipe, overrides, vary, seeds, output)
-    with _only_sweep_in(grid.output):
+    with alone_in(grid.output, "sweep"):
         failed, job_id = complete(grid.runs, grid.output, jobs, submit)
         groups = [_group(arm) for arm in grid.arms]
-        _refuse_changed_corpus(groups)
+        refuse_changed_corpus(run for group in groups for run in group.runs)
         edges = dict(_edges(Comparison(groups)))
         result = SweepResult(grid, Comparison(groups, list(edges.values())), list(edges), failed, job_id)
         write_comparison(result.comparison, result.report)
@@ -100,10 +98,13 @@ def complete(
 
 
 @contextmanager
-def _only_sweep_in(output: Path) -> Iterator[None]:
+def alone_in(output: Path, command: str) -> Iterator[None]:
+    """Holds the folder, so that no run is started twice."""
+    if under_launcher():
+        raise UserError(f"A {command} starts its own processes, one for each GPU. Run it without a launcher.")
     output.mkdir(parents=True, exist_ok=True)
-    if not try_acquire(claim := lease(output / ".sweep.lock")):
-        raise UserError(f"Another sweep is running in {output}. To see it: pipeline report {output}")
+    if not try_acquire(claim := lease(output / f".{command}.lock")):
+        raise UserError(f"Another {command} is running in {output}. To see it: pipeline report {output}")
     try:
         yield
     finally:
@@ -115,14 +116,14 @@ def _group(arm: Arm) -> Group:
     return Group(arm.name, arm.settings, started, not_started=len(arm.runs) - len(started))
 
 
-def _refuse_changed_corpus(groups: Sequence[Group]) -> None:
+def refuse_changed_corpus(runs: Iterable[History]) -> None:
     first_with: dict[str, History] = {}
-    for run in (run for group in groups for run in group.runs if run.is_finished):
+    for run in (run for run in runs if run.is_finished):
         first = first_with.setdefault(str(run.recipe["data"]), run)
         if first.identity.get("data.sources") != run.identity.get("data.sources"):
             raise UserError(
-                f"The corpus changed between {first.path} and {run.path}, so they can't be ranked together. "
-                "Delete the runs that had the wrong one, and run the sweep again."
+                f"The corpus changed between {first.path} and {run.path}, so they can't be compared. "
+                "Delete the runs that had the wrong one, and run the command again."
             )
 
 

@@ -56,7 +56,7 @@ def write_comparison(comparison: Comparison, output: Path) -> None:
 
 
 def _runs_in(path: Path) -> list[Path]:
-    """A sweep's folder stands for those of its runs that have started."""
+    """A sweep's or a ladder's folder stands for those of its runs that have started."""
     listed = (RunFolder(path / "runs" / recipe.stem) for recipe in sorted(path.glob("recipes/*.yaml")))
     return [run.path for run in listed if run.record.is_file() and run.recipe.is_file()] or [path]
 

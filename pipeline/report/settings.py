@@ -1,6 +1,7 @@
 """Recipes as dotted keys, and the keys in which several differ."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,11 +40,24 @@ def decisive_settings(recipe: dict[str, Any]) -> dict[str, str]:
     return {key: value for key, value in flatten(recipe).items() if not f"{key}.".startswith(left_out)}
 
 
+def changed_settings(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    """In words, between two sets of flattened settings."""
+    changed = [f"{key} was {old[key]} and is now {new[key]}" for key in new if old.get(key, new[key]) != new[key]]
+    if _entries(old) != _entries(new):
+        changed.append("a list of sources has another length")
+    return changed
+
+
 def differences(recipes: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
     """Each recipe's value (empty if it lacks the key) wherever they disagree, but for `run_dir`, which always does."""
     flat = [flatten(recipe) for recipe in recipes]
     rows = {key: [other.get(key, "") for other in flat] for settings in flat for key in settings}
     return {key: values for key, values in rows.items() if key != "run_dir" and len(set(values)) > 1}
+
+
+def _entries(settings: dict[str, str]) -> set[str]:
+    """The lists' entries, such as `data.sources.1`. Any other key that one side lacks is new in this release."""
+    return {match[0] for key in settings if (match := re.match(r".*?\.\d+", key))}
 
 
 def _leaves(value: Any, key: str) -> Iterator[tuple[str, str]]:

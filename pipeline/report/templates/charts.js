@@ -2,17 +2,17 @@ const charts = [...document.querySelectorAll(".chart")];
 const axis = { gridcolor: "#eceff2", zeroline: false, automargin: true, exponentformat: "B" };
 
 const boxes = new Map([...document.querySelectorAll(".shows-run")].map((box) => [Number(box.value), box]));
-const isShown = (trace) => boxes.get(trace.meta).checked;
+const isShown = (trace) => boxes.get(trace.meta)?.checked ?? true;
 
 for (const chart of charts) {
   const logarithmic = chart.id === "grad-norm" || chart.id.startsWith("task-perplexity");
-  const { data, xTitle } = JSON.parse(document.getElementById(`${chart.id}-figure`).textContent);
+  const { data, xTitle, xAxis, yAxis } = JSON.parse(document.getElementById(`${chart.id}-figure`).textContent);
   const layout = {
     margin: { l: 10, r: 10, t: 10, b: 10 },
     font: { family: "system-ui, sans-serif", size: 11, color: "#59636e" },
     showlegend: data.some((trace) => trace.showlegend),
     hovermode: "closest",
-    xaxis: { ...axis, title: { text: xTitle, standoff: 6 } },
+    xaxis: { ...axis, title: { text: xTitle, standoff: 6 }, ...xAxis },
     yaxis: {
       ...axis,
       type: logarithmic ? "log" : chart.id === "by-seed" ? "category" : "linear",
@@ -22,6 +22,7 @@ for (const chart of charts) {
       nticks: logarithmic ? 3 : 0, // with more, Plotly labels every digit, and 8, 9 and 10 overlap
       rangemode: ["lr", "throughput"].includes(chart.id) ? "tozero" : chart.id.startsWith("task-acc") ? "nonnegative" : "normal",
       exponentformat: chart.id === "lr" ? "e" : "B",
+      ...yAxis,
     },
     // The chart's floor and ceiling, for restarts, skipped steps, spikes and rollbacks.
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },

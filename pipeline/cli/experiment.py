@@ -1,0 +1,49 @@
+"""What `sweep` and `ladder` share: the options that say where their runs train."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pipeline.errors import UserError
+
+if TYPE_CHECKING:
+    from pipeline.cluster.request import Request
+
+_AS_FOR_SUBMIT = "With --submit: as for `pipeline submit`."
+Jobs = Annotated[
+    int | None, typer.Option(min=1, help="Runs at a time. By default one for each GPU, or all with --submit.")
+]
+Submit = Annotated[bool, typer.Option("--submit", help="Queue the runs on Slurm, as an array.")]
+Nodes = Annotated[int | None, typer.Option(min=1, help=_AS_FOR_SUBMIT)]
+Gpus = Annotated[int | None, typer.Option(min=0, help=_AS_FOR_SUBMIT)]
+Text = Annotated[str | None, typer.Option(help=_AS_FOR_SUBMIT)]
+Texts = Annotated[list[str] | None, typer.Option(help=_AS_FOR_SUBMIT)]
+
+
+def slurm_request(
+    submit: bool,
+    nodes: int | None,
+    gpus: int | None,
+    launch: str | None,
+    time: str | None,
+    partition: str | None,
+    account: str | None,
+    sbatch: list[str] | None,
+    setup: list[str] | None,
+) -> "Request | None":
+    from pipeline.cluster.request import Request
+
+    options: dict[str, Any] = {"nodes": nodes, "gpus": gpus, "launch": launch, "time": time}
+    options |= {"partition": partition, "account": account, "sbatch": tuple(sbatch or ()), "setup": tuple(setup or ())}
+    given = {name: value for name, value in options.items() if value not in (None, ())}
+    if given and not submit:
+        name = next(iter(given)).replace("gpus", "gpus-per-node")
+        raise UserError(f"--{name} is for Slurm. Add --submit, or leave it out to train here, one run to a GPU.")
+    return Request(**given) if submit else None
+
+
+def say_how_to_go_on(job_id: str | None, stopped: bool) -> None:
+    if job_id:
+        print(f"Job {job_id} trains the rest. Run the same command to see how far it is, and the result.")
+    elif stopped:
+        print("Run the same command to go on.")

@@ -1,0 +1,222 @@
+"""`pipeline ladder`: train what is still to train of a recipe's rungs, then forecast the recipe's loss from them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.cluster.request import Request
+from pipeline.errors import UserError
+from pipeline.experiments.grid import Run, make_run, output_folder
+from pipeline.experiments.rungs import Scaled, choose_rungs
+from pipeline.experiments.scaling_law import CONFIDENCE, Fit, Point, fit
+from pipeline.experiments.sweep import alone_in, complete, refuse_changed_corpus
+from pipeline.planning.inputs import planned_config
+from pipeline.recipe import Recipe, load_recipe
+from pipeline.report.forecast import FILE_NAME, BestSize, Forecast, LadderResult, Rung, RungState, Target, loss_settings
+from pipeline.report.history import History, has_diverged, read_history
+from pipeline.report.ladder import write_ladder
+from pipeline.report.settings import changed_settings
+from pipeline.runs.folder import RunFolder
+from pipeline.storage import write_json
+
+_LEAST_POINTS = 3
+_SEVERAL_EPOCHS = 2
+_WIDE_INTERVAL = 0.2  # from end to end, as a share of the forecast
+
+
+@dataclass(frozen=True)
+class Ladder:
+    target: Scaled
+    budget: float
+    rungs: list[Scaled]
+    output: Path
+    assumptions: list[str]
+    """About the model, and so about the FLOPs."""
+
+    @property
+    def runs(self) -> list[Run]:
+        return [_run(rung, self.output) for rung in self.rungs]
+
+    def listed(self, failed: Sequence[Run] = (), job_id: str | None = None) -> LadderResult:
+        """The rungs as they stand, with no forecast."""
+        recipe, runs = self.target.recipe, self.runs
+        return LadderResult(
+            budget=self.budget,
+            recipe=Target(**_size(self.target), run_dir=recipe.run_dir, val_loss=None, settings=loss_settings(recipe)),
+            rungs=[_rung(rung, run, run in failed) for rung, run in zip(self.rungs, runs, strict=True)],
+            notes=[f"The FLOPs assume that {assumption}" for assumption in self.assumptions],
+            complete=all(run.has_result for run in runs),
+            failed=[run.recipe.run_dir for run in failed],
+            job_id=job_id,
+            report=str(self.output / "report.html"),
+        )
+
+
+def ladder(
+    recipe: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    budget: float = 0.25,
+    output: str | Path | None = None,
+    jobs: int | None = None,
+    submit: Request | None = None,
+    dry_run: bool = False,
+) -> LadderResult:
+    """Train the rungs that `budget`, a share of the recipe's FLOPs, allows, here or on Slurm. A second call carries on.
+
+    A `dry_run` only lists them, and writes nothing.
+    """
+    planned = make_ladder(recipe, overrides, budget, output)
+    runs = planned.runs
+    if dry_run:
+        for run in runs:
+            run.refuse_changed_recipe()
+        return planned.listed()
+    with alone_in(planned.output, "ladder"):
+        # The longest go first, so that several GPUs end together.
+        result = planned.listed(*complete(runs[::-1], planned.output, jobs, submit))
+        finished = [read_history(run.folder.path, run.name) for run in runs if run.folder.is_finished]
+        refuse_changed_corpus(finished)
+        if fitted := _fit(result):
+            result = _with_forecast(result, planned.target, fitted, finished[0])
+        write_ladder(result, fitted.law.at if fitted else None)
+        write_json(planned.output / FILE_NAME, result.as_json())
+    return result
+
+
+def make_ladder(recipe: str | Path, overrides: Sequence[str], budget: float, output: str | Path | None) -> Ladder:
+    loaded = load_recipe(recipe, overrides)
+    _refuse_what_has_no_ladder(loaded)
+    config, assumptions = planned_config(loaded)
+    target = Scaled(loaded, config)
+    return Ladder(target, budget, choose_rungs(target, budget), output_folder(output, loaded, "ladder"), assumptions)
+
+
+def _refuse_what_has_no_ladder(recipe: Recipe) -> None:
+    for key, value in (("model.init_from", recipe.model.init_from), ("train.branch_from", recipe.train.branch_from)):
+        if value:
+            raise UserError(
+                f"{key} starts from trained weights, which have no narrower version. A ladder forecasts only a run "
+                "from scratch. To compare settings, use `pipeline sweep`."
+            )
+    if not recipe.data.validation:
+        raise UserError("A ladder forecasts validation loss, and data.validation is 0. Hold some data out.")
+
+
+def _run(rung: Scaled, output: Path) -> Run:
+    """Only its final loss is wanted. `data` and `eval.max_tokens` stay, so all rungs are scored on the same tokens."""
+    recipe = rung.recipe.with_train(stop_at_step=None)
+    changes = {
+        "eval": recipe.eval.model_copy(update={"every_steps": None, "samples": 0, "tasks": [], "task_limit": None}),
+        "checkpoint": recipe.checkpoint.model_copy(update={"keep_every_steps": None, "keep_best": False}),
+        "tags": [*recipe.tags, "ladder"],
+    }
+    settings = {"n_embd": rung.shape.n_embd, "tokens": rung.tokens}
+    return make_run(recipe.model_copy(update=changes), settings, recipe.seed, output)
+
+
+def _size(scaled: Scaled) -> dict[str, Any]:
+    model = {"n_embd": scaled.shape.n_embd, "parameters": scaled.shape.parameters}
+    return model | {"tokens": scaled.tokens, "steps": scaled.recipe.train.total_steps(), "flops": scaled.flops}
+
+
+def _rung(rung: Scaled, run: Run, failed: bool) -> Rung:
+    state: RungState = "failed" if failed else "unfinished" if run.folder.has_progress else "not started"
+    if run.has_result:
+        state = "diverged" if has_diverged(run.folder) else "finished"
+    return Rung(**_size(rung), run_dir=run.recipe.run_dir, log=str(run.log), state=state, val_loss=_loss(run.folder))
+
+
+def _loss(folder: RunFolder) -> float | None:
+    if not folder.is_finished or has_diverged(folder):
+        return None
+    if not (loss := (folder.read_summary() or {}).get("val_loss")):
+        raise UserError(f"{folder.path} finished with no validation loss. Hold out more with data.validation.")
+    return float(loss)
+
+
+def _points(result: LadderResult) -> list[Point]:
+    target = result.recipe
+    shares = [(rung.flops / target.flops, rung.tokens / target.tokens, rung.val_loss) for rung in result.rungs]
+    return [Point(flops / length, length, loss) for flops, length, loss in shares if loss]
+
+
+def _fit(result: LadderResult) -> Fit | None:
+    """Only once every rung has a result, and only if those that didn't diverge differ in width and in length."""
+    kept = [rung for rung in result.rungs if rung.val_loss]
+    varied = len({rung.n_embd for rung in kept}) > 1 and len({rung.tokens for rung in kept}) > 1
+    if not (result.complete and varied and len(kept) >= _LEAST_POINTS):
+        return None
+    return fit(_points(result), result.recipe.tokens)
+
+
+def _with_forecast(result: LadderResult, target: Scaled, fitted: Fit, rung: History) -> LadderResult:
+    median, low, high = fitted.loss
+    forecast = Forecast(val_loss=median, low=low, high=high, confidence=CONFIDENCE)
+    best = _best_size(target, fitted, _points(result))
+    changes = {
+        "recipe": result.recipe.model_copy(update={"val_loss": _actual_loss(target.recipe, rung)}),
+        "forecast": forecast,
+        "best_size": best,
+        "law": asdict(fitted.law),
+        "notes": [*result.notes, *_notes(result, forecast, best, rung)],
+    }
+    return result.model_copy(update=changes)
+
+
+def _best_size(target: Scaled, fitted: Fit, points: Sequence[Point]) -> BestSize:
+    model = target.with_size(fitted.law.best_size)
+    size = model.flops_per_token / target.flops_per_token
+    best = target if model.shape == target.shape else model.with_length(1 / size)
+    low, high = (target.with_size(end).shape.parameters for end in (fitted.best_size.low, fitted.best_size.high))
+    proportions = [point.length / point.size for point in points]
+    old, new = loss_settings(target.recipe), loss_settings(best.recipe)
+    return BestSize(
+        **_size(best),
+        val_loss=fitted.law.at(size, 1 / size),
+        low_parameters=min(low, best.shape.parameters),
+        high_parameters=max(high, best.shape.parameters),
+        supported=min(proportions) <= fitted.law.best_size**-2 <= max(proportions),
+        overrides=[f"{key}={value}" for key, value in new.items() if value != old[key]],
+    )
+
+
+def _actual_loss(recipe: Recipe, rung: History) -> float | None:
+    """If the recipe's run folder holds this recipe, finished, on the rungs' corpus."""
+    folder = RunFolder(Path(recipe.run_dir))
+    with suppress(UserError):  # whatever is wrong with that run is no fault of the ladder's
+        if folder.is_finished and not changed_settings(
+            loss_settings(load_recipe(folder.recipe)), loss_settings(recipe)
+        ):
+            identity = (folder.read_record() or {}).get("identity") or {}
+            return _loss(folder) if identity.get("data.sources") == rung.identity.get("data.sources") else None
+    return None
+
+
+def _notes(result: LadderResult, forecast: Forecast, best: BestSize, rung: History) -> Iterator[str]:
+    target = result.recipe
+    if diverged := sum(each.state == "diverged" for each in result.rungs):
+        yield f"{diverged} of the rungs diverged, and the fit is of the rest. The recipe may diverge too."
+    if forecast.high - forecast.low > _WIDE_INTERVAL * forecast.val_loss:
+        yield "The interval is wide: the rungs are far from the recipe, or fit no law well. Try a larger --budget."
+
+    epochs_per_token = {use["name"]: use["share"] / use["tokens"] for use in rung.record.get("mixture", ())}
+    source, rate = max(epochs_per_token.items(), key=lambda item: item[1], default=("", 0))
+    for who, tokens in (("The recipe", target.tokens), ("The best size", best.tokens)):
+        if rate * tokens > _SEVERAL_EPOCHS:
+            yield (
+                f"{who} reads {source} {rate * tokens:,.1f} times. The law knows nothing of overfitting, which narrow "
+                "rungs escape, so its real loss may be higher."
+            )
+            break
+
+    if not best.supported:
+        larger = best.parameters > target.parameters
+        yield (
+            f"The best size has {'fewer' if larger else 'more'} tokens for its size than any rung had, so it is an "
+            "extrapolation. Trust its direction more than its value."
+        )
+    if best.low_parameters <= target.parameters <= best.high_parameters:
+        yield "The recipe's own size is within the interval for the best size, so the rungs don't prove it wrong."

@@ -1,0 +1,142 @@
+"""A recipe at another width and length, and the widths and lengths that make a ladder for a budget."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.errors import UserError
+from pipeline.model.architectures import Shape
+from pipeline.model.config import ModelConfig, build_config
+from pipeline.recipe import Recipe
+
+# Each rung's width and length, as shares of the top rung's. The first four cross two widths with two lengths. The last
+# has few tokens for its size, so that the best size for a number of FLOPs is likely to be bracketed.
+_RUNGS = ((1, 1), (1 / 2, 1), (1, 1 / 4), (1 / 2, 1 / 4), (1 / 2, 1 / 16), (3 / 2, 1 / 16))
+_NEEDED_RUNGS = 4
+# From this budget up, the top rung is about as long as the recipe. Loss is smoother in width than in length, along
+# which it passes plateaus, so width is given up first.
+_FULL_LENGTH_BUDGET = 0.25
+_LONG_ENOUGH = 0.75
+_LEAST_STEPS = 10
+_LEAST_WIDTH = 8
+_FEW_HEADS = 4
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A recipe with its model's config."""
+
+    recipe: Recipe
+    config: ModelConfig
+
+    @property
+    def shape(self) -> Shape:
+        return self.config.shape
+
+    @property
+    def tokens(self) -> int:
+        return self.recipe.train.total_steps() * self.recipe.train.batch_tokens
+
+    @property
+    def flops_per_token(self) -> int:
+        return self.shape.flops_per_token(self.recipe.data.block_size)
+
+    @property
+    def flops(self) -> int:
+        return self.tokens * self.flops_per_token
+
+    def with_width(self, width: float) -> "Scaled":
+        """As near `width` as whole heads allow, with the same depth and proportions."""
+        recipe, optimizer = self.recipe, self.recipe.optimizer
+        model = recipe.model.model_copy(update=self._shape_keys(max(width, _LEAST_WIDTH)))
+        if optimizer.name in ("adamw", "muon"):  # a user's own would get the scaled weights without the learning rates
+            optimizer = optimizer.model_copy(update={"base_width": optimizer.base_width or self.shape.n_embd})
+        unsized = model.model_copy(update={"vocab_size": None})
+        config = build_config(unsized, recipe.data.block_size, self.shape.vocab_size, 0)
+        return Scaled(recipe.model_copy(update={"model": model, "optimizer": optimizer}), config)
+
+    def with_size(self, share: float) -> "Scaled":
+        """At the width that has about this share of the FLOPs per token."""
+        low, high = sorted([share, math.sqrt(share)])  # FLOPs go with the width, or at most with its square
+        widths = (self.shape.n_embd * low * (high / low) ** (n / 50) for n in range(51))
+        wanted = share * self.flops_per_token
+        return min(map(self.with_width, widths), key=lambda each: abs(math.log(each.flops_per_token / wanted)))
+
+    def with_length(self, share: float) -> "Scaled":
+        """On at most this share of the tokens, but at least one block.
+
+        The batch and the steps each go with its square root, as the best batch does. With the recipe's batch, a short
+        run would measure its lack of steps.
+        """
+        recipe, optimizer = self.recipe, self.recipe.optimizer
+        blocks = max(1, int(share * self.tokens) // recipe.data.block_size)
+        batch = max(1, min(round(recipe.batch_blocks * math.sqrt(share)), blocks // _LEAST_STEPS))
+        steps = blocks // batch
+        if optimizer.warmup_steps:
+            warmup = math.ceil(optimizer.warmup_steps * steps / recipe.train.total_steps())
+            recipe = recipe.model_copy(update={"optimizer": optimizer.model_copy(update={"warmup_steps": warmup})})
+        resized = recipe.with_train(steps=steps, tokens=None, batch_tokens=batch * recipe.data.block_size)
+        return Scaled(resized, self.config)
+
+    def _shape_keys(self, width: float) -> dict[str, Any]:
+        """Heads are dropped until few are left, and then get narrower."""
+        model, shape = self.recipe.model, self.shape
+        share = width / shape.n_embd
+        if abs(share - 1) < 0.01:
+            return {}
+        attention, group = share * shape.attention_width, model.n_head // (model.n_kv_head or model.n_head)
+        heads = max(1, round(share * model.n_head), min(model.n_head, _FEW_HEADS, int(attention / _LEAST_WIDTH)))
+        kv_heads = max(1, round(heads / group))
+        heads = heads if heads < group else kv_heads * group
+        head_dim = _rounded(attention / heads)
+        n_embd = _rounded(width) if model.head_dim else heads * head_dim
+        keys = {"n_embd": n_embd, "n_head": heads}
+        keys |= {"n_kv_head": kv_heads} if model.n_kv_head else {}
+        keys |= {"head_dim": head_dim} if model.head_dim else {}
+        if self.config.settings.get("n_inner"):  # Llama's default is rounded up to 32, too coarse for a narrow model
+            keys["n_inner"] = _rounded(shape.n_inner * n_embd / shape.n_embd)
+        return keys
+
+
+def choose_rungs(target: Scaled, budget: float) -> list[Scaled]:
+    """Cheapest first. Together they take at most `budget` of the target's FLOPs."""
+    if not 0 < budget <= 1:
+        raise UserError(f"--budget is {budget:g}, and should be a share of the recipe's FLOPs up to 1, such as 0.25.")
+    if target.shape.n_embd < 2 * _LEAST_WIDTH:
+        raise UserError(f"model.n_embd is {target.shape.n_embd}, too narrow to have narrower versions. Just train it.")
+    if rungs := _rungs(target, budget):
+        return sorted(rungs, key=lambda rung: rung.flops)
+    larger = (digit / 10**power for power in range(9, -1, -1) for digit in (1, 2, 5))
+    enough = next((each for each in larger if budget < each <= 1 and _rungs(target, each)), None)
+    raise UserError(
+        f"--budget {budget:g} is too small for this recipe: its rungs would have fewer than {_LEAST_STEPS} steps. "
+        + (f"Try --budget {enough:g}." if enough else "A run this short is best just trained.")
+    )
+
+
+def _rungs(target: Scaled, budget: float) -> list[Scaled]:
+    """The widest ladder that is long enough, or else the narrowest. Empty if the budget allows none."""
+    wanted_length = min(1, math.sqrt(budget / _FULL_LENGTH_BUDGET))
+    for top in _top_widths(target.shape.n_embd):
+        models = [(target.with_width(min(width * top, target.shape.n_embd)), length) for width, length in _RUNGS]
+        cost = sum(model.flops_per_token * length for model, length in models) / target.flops_per_token
+        if (top_length := min(1, budget / cost)) >= _LONG_ENOUGH * wanted_length:
+            break
+    rungs = [model.with_length(top_length * length) for model, length in models]
+    rungs = [rung for rung in rungs if rung.recipe.train.total_steps() >= _LEAST_STEPS]
+    return rungs if len(rungs) >= _NEEDED_RUNGS else []
+
+
+def _top_widths(n_embd: int) -> Iterator[float]:
+    """Widest first. Far narrower than the recipe, or narrow outright, a model stops resembling it."""
+    least, width = max(n_embd / 6, min(24, n_embd / 2), 2 * _LEAST_WIDTH), float(n_embd)
+    while (width := 0.97 * width) > least:
+        yield width
+    yield least
+
+
+def _rounded(width: float) -> int:
+    """To a multiple of 8 for the GPU's kernels, unless that is too coarse. Rotary positions need it even."""
+    multiple = 8 if width >= 32 else 4 if width >= 16 else 2
+    return multiple * max(1, round(width / multiple))

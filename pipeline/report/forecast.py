@@ -1,0 +1,156 @@
+"""A ladder's result: its rungs and its forecast, as `ladder.json` stores them and `plan` reads them."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+
+from pipeline.errors import UserError
+from pipeline.recipe import Recipe
+from pipeline.report.settings import changed_settings, decisive_settings
+from pipeline.storage import read_versioned
+
+FORMAT = 1
+FILE_NAME = "ladder.json"
+
+# These decide what a run reports or refuses, and not its validation loss.
+_NO_EFFECT_ON_LOSS = ("eval.tasks", "eval.task_limit", "license", "train.check_memory", "model.use_cache")
+
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+RungState = Literal["not started", "unfinished", "finished", "diverged", "failed"]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True)
+
+
+class Size(_Record):
+    n_embd: PositiveInt
+    parameters: PositiveInt
+    tokens: PositiveInt
+    steps: PositiveInt
+    flops: PositiveInt
+
+
+class Rung(Size):
+    run_dir: str
+    log: str
+    state: RungState
+    val_loss: _Positive | None
+
+
+class Target(Size):
+    """The recipe itself."""
+
+    run_dir: str
+    val_loss: _Positive | None
+    """Once its own run has finished."""
+    settings: dict[str, str]
+
+
+class Forecast(_Record):
+    val_loss: _Positive
+    low: _Positive
+    high: _Positive
+    confidence: _Positive
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if not self.low <= self.val_loss <= self.high:
+            raise ValueError("val_loss is not between low and high")
+        return self
+
+
+class BestSize(Size):
+    """What would do best for the recipe's FLOPs."""
+
+    val_loss: _Positive
+    low_parameters: PositiveInt
+    high_parameters: PositiveInt
+    supported: bool
+    """Whether some rungs had more tokens for their size than this, and some fewer."""
+    overrides: list[str]
+
+
+class LadderResult(_Record):
+    format: int = FORMAT
+    budget: _Positive
+    recipe: Target
+    rungs: list[Rung]
+    forecast: Forecast | None = None
+    best_size: BestSize | None = None
+    law: dict[str, float] | None = None
+    notes: list[str]
+    complete: bool
+    failed: list[str]
+    job_id: str | None
+    report: str
+
+    @property
+    def spent(self) -> float:
+        """By all the rungs, as a share of the recipe's FLOPs."""
+        return sum(rung.flops for rung in self.rungs) / self.recipe.flops
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump()
+
+    def findings(self) -> dict[str, str]:
+        """In words, by a label of one word."""
+        found = {}
+        if forecast := self.forecast:
+            found["Forecast"] = (
+                f"val_loss {forecast.val_loss:.3f} ({forecast.confidence:.0%} interval: {forecast.low:.3f} to "
+                f"{forecast.high:.3f}), from {100 * self.spent:.3g}% of the recipe's FLOPs"
+            )
+            if actual := self.recipe.val_loss:
+                found["Actual"] = (
+                    f"val_loss {actual:.3f}, {'inside' if forecast.low <= actual <= forecast.high else 'outside'} the "
+                    f"interval. The forecast is off by {forecast.val_loss / actual - 1:+.1%}"
+                )
+        if best := self.best_size:
+            found["Best"] = (
+                f"for these FLOPs: {best.parameters:,} parameters ({best.low_parameters:,} to "
+                f"{best.high_parameters:,}) on {best.tokens:,} tokens, for val_loss {best.val_loss:.3f}"
+            )
+            if best.overrides:
+                found["Try"] = shlex.join(best.overrides)
+        return found
+
+    def in_words(self) -> list[str]:
+        return [f"{label:8} {text}" for label, text in [*self.findings().items(), *(("Note", n) for n in self.notes)]]
+
+
+def loss_settings(recipe: Recipe) -> dict[str, str]:
+    """The settings that a forecast is of. A length is the same in steps as in tokens, and any seed will do."""
+    in_steps = recipe.with_train(steps=recipe.train.total_steps(), tokens=None)
+    settings = decisive_settings(in_steps.model_dump(mode="json"))
+    # A tokenizer to train has other keys than a named one, and a key that one side lacks is not compared.
+    settings["data.tokenizer"] = recipe.data.tokenizer if isinstance(recipe.data.tokenizer, str) else "trained"
+    return {key: value for key, value in settings.items() if key not in _NO_EFFECT_ON_LOSS}
+
+
+def read_forecast(ladder: str | Path, recipe: Recipe) -> LadderResult:
+    """From a ladder's folder, or its file. It must be a ladder of `recipe`, and have a forecast."""
+    path = Path(ladder).expanduser()
+    path = path / FILE_NAME if path.is_dir() else path
+    again = "Run `pipeline ladder` again: finished rungs are kept."
+    try:
+        result = LadderResult.model_validate(read_versioned(path, FORMAT))
+    except (FileNotFoundError, NotADirectoryError):
+        raise UserError(f"{path} doesn't exist. Give the --output folder of `pipeline ladder`.") from None
+    except ValidationError as error:
+        where, problem = ".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["msg"]
+        raise UserError(f"{path} is damaged, or is not a ladder's result ({where}: {problem}). {again}") from None
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged, or is not a ladder's result. {again}") from None
+    if changed := changed_settings(result.recipe.settings, loss_settings(recipe)):
+        more = f"; and {len(changed) - 4} more" * (len(changed) > 4)
+        raise UserError(
+            f"{path} forecasts another recipe: {'; '.join(changed[:4])}{more}. "
+            "Give `plan` the recipe and the overrides that `ladder` had."
+        )
+    if not result.forecast:
+        why = "Too many of its rungs diverged." if result.complete else f"Some rungs had not finished. {again}"
+        raise UserError(f"{path} has no forecast. {why}")
+    return result

@@ -1,0 +1,50 @@
+from pathlib import Path
+
+import pytest
+
+from pipeline import UserError, load_recipe
+from pipeline.experiments.ladder import make_ladder
+from pipeline.planning.inputs import planned_config
+from pipeline.recipe.shipped import RECIPES
+
+
+@pytest.mark.parametrize("budget", [0.25, 0.01])
+@pytest.mark.parametrize("name", sorted(path.stem for path in RECIPES.glob("*.yaml")))
+def test_a_shipped_recipes_rungs_are_recipes_that_use_the_budget_and_no_more(name, budget):
+    ladder = make_ladder(name, [], budget, "out")
+    target, flops = ladder.target, 0
+    for run in ladder.runs:
+        run.write_recipe()
+        recipe = load_recipe(run.recipe_file)
+        shape = planned_config(recipe)[0].shape
+        flops += recipe.train.total_steps() * recipe.train.batch_tokens * shape.flops_per_token(recipe.data.block_size)
+        assert shape.n_embd < target.shape.n_embd and shape.n_layer == target.shape.n_layer
+        assert (recipe.data, recipe.eval.max_tokens) == (target.recipe.data, target.recipe.eval.max_tokens)
+        assert recipe.optimizer.base_width == target.shape.n_embd
+        assert (recipe.optimizer.warmup_steps or 0) < recipe.train.total_steps()
+    assert 0.8 * budget < flops / target.flops <= budget
+    assert len({run.name for run in ladder.runs}) == len(ladder.runs) >= 4
+
+
+def test_a_recipes_own_base_width_is_kept():
+    ladder = make_ladder("gpt2-small", ["optimizer.base_width=256"], 0.25, "out")
+    assert {run.recipe.optimizer.base_width for run in ladder.runs} == {256}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "budget", "message"),
+    [
+        ([], 0, "share of the recipe's FLOPs"),
+        ([], 25, "share of the recipe's FLOPs"),
+        ([], float("nan"), "share of the recipe's FLOPs"),
+        ([], 1e-5, "too small for this recipe.*Try --budget"),
+        (["train={steps: 3, batch_tokens: 64}"], 0.25, "best just trained"),
+        (["model={n_embd: 8, n_head: 1}"], 0.25, "too narrow"),
+        (["data.validation=0"], 0.25, "Hold some data out"),
+        (["train.branch_from=other"], 0.25, "starts from trained weights"),
+    ],
+)
+def test_what_has_no_ladder_is_refused_before_anything_is_written(overrides, budget, message):
+    with pytest.raises(UserError, match=message):
+        make_ladder("shakespeare", overrides, budget, "out")
+    assert not Path("out").exists()
