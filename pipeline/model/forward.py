@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from pipeline.model import attention, matmul
+from pipeline.model import attention, gelu, matmul
 from pipeline.model.config import ModelConfig
 from pipeline.model.loss import choose_head, next_token_loss
 
@@ -29,7 +29,7 @@ class ForwardSettings:
     sharded_weights: bool = False
     """Whether weights are gathered for each use, as under FSDP and ZeRO-3, so that nothing may keep a copy of them."""
     tuned_kernels: bool = True
-    """oneDNN, TF32, and cuDNN's, flex and variable-length attention, each where it applies."""
+    """Our GELU, oneDNN, TF32, and cuDNN's, flex and variable-length attention, each where it applies."""
     fused: bool = True
     """The chunked loss and fused attention. Without them it is plain matmuls and softmaxes."""
 
@@ -44,6 +44,8 @@ class TrainingModel(torch.nn.Module):
     def __init__(self, model: PreTrainedModel, config: ModelConfig, settings: ForwardSettings) -> None:
         super().__init__()
         self.model: PreTrainedModel = matmul.speed_up(model, always=settings.sharded_weights)
+        if settings.tuned_kernels:
+            gelu.speed_up(model)
         self.architecture = config.architecture
         self.settings = settings
         self._head_dim = config.shape.attention_width // config.shape.n_head

@@ -1,0 +1,51 @@
+"""GPT-2's GELU for a CPU, where torch's kernel for it spends its time in a slow `tanh`, forward and again backward.
+
+Since 1 + tanh(u) = 2 sigmoid(2u), the same function is x sigmoid(Ax + Bx³). Its derivative is formed from that sigmoid
+in the forward pass, and kept in place of the input.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+from transformers.activations import GELUTanh
+
+_A = 2 * math.sqrt(2 / math.pi)
+_B = 0.044715 * _A
+
+
+def speed_up(model: torch.nn.Module) -> None:
+    for name, module in list(model.named_modules()):
+        if type(module) is GELUTanh:
+            model.set_submodule(name, _GELU().train(module.training))
+
+
+class _GELU(GELUTanh):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if not input.is_cpu or input.dtype != torch.float32:
+            return super().forward(input)
+        if torch.compiler.is_compiling():
+            return input * torch.sigmoid(input * (_A + _B * input * input))
+        if input.requires_grad and torch.is_grad_enabled():
+            return _WithDerivative.apply(input)
+        return _gate(input).mul_(input)
+
+
+def _gate(x: torch.Tensor) -> torch.Tensor:
+    return torch.addcmul(x.new_tensor(_A), x, x, value=_B).mul_(x).sigmoid_()
+
+
+class _WithDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        gate = _gate(x)
+        y = x * gate
+        # gate + (1 - gate) y (A + 3Bx²)
+        ctx.save_for_backward(torch.addcmul(x.new_tensor(_A), x, x, value=3 * _B).mul_(y).lerp_(x.new_ones(()), gate))
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient * ctx.saved_tensors[0]
