@@ -1,4 +1,4 @@
-"""The `shakespeare` recipe beside nanoGPT's CPU example: validation loss, and time from start to exit.
+"""The `shakespeare` recipes beside nanoGPT's CPU example: validation loss, and time from start to exit.
 
     python benchmarks/shakespeare.py tinyshakespeare.txt --nanogpt PATH_TO_A_CHECKOUT
 
@@ -21,13 +21,13 @@ EXAMPLE = {"device": "cpu", "compile": False, "eval_iters": 20, "log_interval": 
 EXAMPLE |= {"n_layer": 4, "n_head": 4, "n_embd": 128, "max_iters": 2000, "lr_decay_iters": 2000, "dropout": 0.0}
 
 
-def ours(text: Path, seed: int, *overrides: str) -> None:
+def ours(recipe: str, text: Path, seed: int, *overrides: str) -> None:
     for folder in ("run", "cache"):
         shutil.rmtree(folder, ignore_errors=True)
-    finished = run(train_command("shakespeare", f"data.sources={text}", "run_dir=run", f"seed={seed}", *overrides))
+    finished = run(train_command(recipe, f"data.sources={text}", "run_dir=run", f"seed={seed}", *overrides))
     summary = json.loads(Path("run/summary.json").read_text())
     print(
-        f"| pipeline, seed {seed} | {summary['tokens']:,} | {finished.seconds:.1f} | {summary['val_loss']:.3f} |",
+        f"| {recipe}, seed {seed} | {summary['tokens']:,} | {finished.seconds:.1f} | {summary['val_loss']:.3f} |",
         flush=True,
     )
 
@@ -49,11 +49,12 @@ def main() -> None:
     print(f"{describe_machine()}\n\n| | Tokens | Seconds | Validation loss |\n|---|---|---|---|")
     with scratch():
         for seed in range(3):
-            ours(options.text, seed)
+            ours("shakespeare-speedrun", options.text, seed)
+            ours("shakespeare", options.text, seed)
             if options.nanogpt and seed < 2:
                 nanogpt(options.text, options.nanogpt)
         for seed in () if options.short else range(3):
-            ours(options.text, seed, "train.tokens=1536000")
+            ours("shakespeare", options.text, seed, "train.tokens=1536000")
 
 
 if __name__ == "__main__":

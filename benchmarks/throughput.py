@@ -62,6 +62,8 @@ def contenders(work: Work, checkout: Path | None) -> dict[str, Callable[[], Meas
     found = {"pipeline": partial(ours, work, *same)}
     if matmul.ONEDNN and not work.on_gpu:
         found["pipeline, PIPELINE_MATMUL=torch"] = partial(ours, work, *same, PIPELINE_MATMUL="torch")
+    if not work.on_gpu:
+        found["pipeline, compiled"] = partial(ours, work, *same, "train.compile=true")
     found |= {BASELINE: partial(trainer, work, False), "Trainer, at its best": partial(trainer, work, True)}
     if checkout:
         found["nanoGPT" + ", compiled" * work.on_gpu] = partial(nanogpt, work, checkout, compiled=work.on_gpu)

@@ -1,5 +1,7 @@
+import gc
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -7,12 +9,17 @@ from hypothesis import settings
 # Tests run side by side, and threads that spin while waiting for a busy core are many times slower than one thread.
 os.environ.update(PIPELINE_THREADS="1", OMP_NUM_THREADS="1")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # An S3 client must not look for a login beyond the test's own.
+os.environ["PYTHONPATH"] = ":".join(filter(None, [str(Path(__file__).with_name("startup")), os.getenv("PYTHONPATH")]))
 # Exact comparisons need the CPU, and several processes can't share a GPU. `make gpu-check` sets this variable.
 if not os.environ.get("PIPELINE_TEST_GPU"):
     os.environ.update(CUDA_VISIBLE_DEVICES="", **{"ACCELERATE_USE_CPU": "true"} if sys.platform == "darwin" else {})
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no later collection walks through what has been imported
 
 
 @pytest.fixture(autouse=True)

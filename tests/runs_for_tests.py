@@ -107,7 +107,7 @@ def pipeline_command(*arguments, engine=None, processes=2):
 
 def train_each(engine, processes, *runs):
     """Train once for each list of overrides, all in one launch, since starting takes longer than these runs do."""
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": f"{Path(__file__).parents[1]}:{os.environ['PYTHONPATH']}"}
     return run_command([*launcher(engine, processes), "-m", "tests.train_each", json.dumps(runs)], env=environment)
 
 

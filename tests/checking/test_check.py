@@ -147,7 +147,7 @@ def test_a_device_that_is_slow_only_once_is_not_named():
 
 @pytest.mark.slow
 def test_faults_among_four_processes_are_found_and_their_place_is_named(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
     run_command([sys.executable, "-m", "tests.checking.faults"])
     found = json.loads(Path("found.json").read_text())
 

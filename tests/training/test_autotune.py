@@ -62,7 +62,7 @@ print(*(try_sizes(spec, 500, lambda held: limit(megabytes)) for megabytes in (40
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on address space")
 def test_trials_under_a_real_memory_limit_leave_room_for_the_engine(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
     free, half, none = map(int, run_command([sys.executable, "-c", TRIAL]).stdout.split())
     assert 400 / 8 > free > half > none == 0  # a block's activations in the eight wide layers alone are 8 MiB

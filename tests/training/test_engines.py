@@ -216,7 +216,7 @@ for key in ("run_dir", "seed"):
 
 
 def test_processes_that_do_not_share_a_folder_or_a_recipe_are_refused(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
     Path("disagree.py").write_text(DISAGREE)
     said = run_command([*launcher("ddp"), "disagree.py"]).stdout
     assert "Process 1 doesn't see the main process's 0" in said and "Process 1 has another recipe" in said
@@ -256,7 +256,7 @@ open(f"gathered-{os.environ['RANK']}.json", "w").write(json.dumps(gathered))
 
 @needs_deepspeed
 def test_zero3_never_holds_the_whole_model_while_building_or_training(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
     Path("watch.py").write_text(WATCH_ZERO3)
     run_command([*launcher("zero3"), "watch.py"])
     parameters = json.loads(Path("run/summary.json").read_text())["parameters"]
@@ -300,6 +300,6 @@ for stage in (1, 2, 3):
 
 @needs_deepspeed
 def test_what_we_read_of_deepspeeds_internals_agrees_with_its_public_functions(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
     Path("contract.py").write_text(CONTRACT)
     run_command([*launcher("zero1"), "contract.py"])
