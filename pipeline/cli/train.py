@@ -78,7 +78,7 @@ def _finished(result: "TrainResult") -> str:
         change = f"{perplexity(before)} before training, {perplexity(after)} after" if before else perplexity(after)
         bits = f", {summary['val_bits_per_byte']:.3f} bits per byte" if summary.get("val_bits_per_byte") else ""
         lines.append(f"Validation perplexity: {change} (loss {summary['val_loss']:.4f}{bits}).")
-    if (target := summary.get("target")) and target["step"]:
+    if (target := summary.get("target")) and target["step"] is not None:
         cost = f"{target['tokens']:,} tokens and {duration(target['seconds'])}"
         lines.append(f"It reached the target loss of {target['val_loss']:g} at step {target['step']:,}, in {cost}.")
     elif target:

@@ -23,6 +23,7 @@ from pipeline.storage import write_json
 
 _LEAST_POINTS = 3
 _SEVERAL_EPOCHS = 2
+_LEAST_GAIN = 0.002  # of the top rung over the next best, as a share of its loss
 _WIDE_INTERVAL = 0.2  # from end to end, as a share of the forecast
 
 
@@ -154,6 +155,8 @@ def _fit(result: LadderResult) -> Fit | None:
 
 def _with_forecast(result: LadderResult, target: Scaled, fitted: Fit, rung: History) -> LadderResult:
     median, low, high = fitted.loss
+    if stalled := _stalled_loss(result):
+        high = max(high, stalled * (1 + _LEAST_GAIN))
     forecast = Forecast(val_loss=median, low=low, high=high, confidence=CONFIDENCE)
     best = _best_size(target, fitted, _points(result))
     changes = {
@@ -164,6 +167,12 @@ def _with_forecast(result: LadderResult, target: Scaled, fitted: Fit, rung: Hist
         "notes": [*result.notes, *_notes(result, forecast, best, rung)],
     }
     return result.model_copy(update=changes)
+
+
+def _stalled_loss(result: LadderResult) -> float | None:
+    """The top rung's loss, if a cheaper rung did as well. The law takes for granted that width and length both help."""
+    *cheaper, top = (rung.val_loss for rung in result.rungs if rung.val_loss)
+    return top if min(cheaper) < top * (1 + _LEAST_GAIN) else None
 
 
 def _best_size(target: Scaled, fitted: Fit, points: Sequence[Point]) -> BestSize:
@@ -199,6 +208,13 @@ def _notes(result: LadderResult, forecast: Forecast, best: BestSize, rung: Histo
     target = result.recipe
     if diverged := sum(each.state == "diverged" for each in result.rungs):
         yield f"{diverged} of the rungs diverged, and the fit is of the rest. The recipe may diverge too."
+    if stalled := _stalled_loss(result):
+        yield (
+            f"The top rung, at {stalled:.3f}, did no better than a cheaper one, so the law doesn't hold and the "
+            "forecast is probably too low. The text may have no more to teach, or the learning rate may be too high."
+        )
+    if target.settings["optimizer.name"] not in ("adamw", "muon"):
+        yield "Your own optimizer's learning rates were not scaled to the rungs' widths, which can bias the forecast."
     if forecast.high - forecast.low > _WIDE_INTERVAL * forecast.val_loss:
         yield "The interval is wide: the rungs are far from the recipe, or fit no law well. Try a larger --budget."
 

@@ -87,6 +87,8 @@ class Scaled:
             return {}
         attention, group = share * shape.attention_width, model.n_head // (model.n_kv_head or model.n_head)
         heads = max(1, round(share * model.n_head), min(model.n_head, _FEW_HEADS, int(attention / _LEAST_WIDTH)))
+        if model.init == "local":  # which needs heads of some width
+            heads = max(1, min(heads, int(attention / _LEAST_WIDTH)))
         kv_heads = max(1, round(heads / group))
         heads = heads if heads < group else kv_heads * group
         head_dim = _rounded(attention / heads)

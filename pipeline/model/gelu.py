@@ -5,10 +5,11 @@ in the forward pass, and kept in place of the input.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 from transformers.activations import GELUTanh
 
 _A = 2 * math.sqrt(2 / math.pi)
@@ -21,9 +22,21 @@ def speed_up(model: torch.nn.Module) -> None:
             model.set_submodule(name, _GELU().train(module.training))
 
 
+@contextmanager
+def stock_kernel() -> Iterator[None]:
+    """For users' own calls of the model, which may want a second derivative."""
+    before, _GELU.tuned = _GELU.tuned, False
+    try:
+        yield
+    finally:
+        _GELU.tuned = before
+
+
 class _GELU(GELUTanh):
+    tuned = True
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if not input.is_cpu or input.dtype != torch.float32:
+        if not (self.tuned and input.is_cpu and input.dtype == torch.float32):
             return super().forward(input)
         if torch.compiler.is_compiling():
             return input * torch.sigmoid(input * (_A + _B * input * input))
@@ -46,6 +59,7 @@ class _WithDerivative(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        if torch.is_grad_enabled():  # `once_differentiable` would let a second derivative through without this term
+            raise RuntimeError("The CPU's GELU has no second derivative. Set model.activation_function to gelu.")
         return gradient * ctx.saved_tensors[0]

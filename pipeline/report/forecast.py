@@ -114,7 +114,7 @@ class LadderResult(_Record):
                 f"{best.high_parameters:,}) on {best.tokens:,} tokens, for val_loss {best.val_loss:.3f}"
             )
             if best.overrides:
-                found["Try"] = shlex.join(best.overrides)
+                found["Try"] = shlex.join([*best.overrides, f"run_dir={self.recipe.run_dir}-best"])
         return found
 
     def in_words(self) -> list[str]:

@@ -28,7 +28,7 @@ from pipeline.recipe import Recipe, load_recipe
 from pipeline.runs import journal
 from pipeline.runs.folder import FORMAT, RunFolder
 from pipeline.storage import replacing_folder, write_json
-from pipeline.training.branching import lineage
+from pipeline.training.branching import Origin, lineage
 
 if TYPE_CHECKING:
     from pipeline.training.setup import PreparedRun
@@ -42,7 +42,7 @@ _WORSE, _LAST_STEPS = 1.1, 5
 def finish(run: "PreparedRun", device: torch.device) -> dict[str, Any]:
     folder, checkpoint = run.folder, Checkpoint(checkpoint_path(run.folder, run.steps))
     summary = _summarize(checkpoint, run.config)
-    summary["target"] = _target(folder, run.recipe.eval.target_loss)
+    summary["target"] = _target(folder, run.recipe.eval.target_loss, run.origin, summary["initial_val_loss"])
     summary["versions"] = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
     summary["hardware"] = {
         "device": device_name(device),
@@ -113,12 +113,15 @@ def _summarize(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _target(run: RunFolder, loss: float | None) -> dict[str, Any] | None:
-    """The first validation that reached `loss`. If none did, its step, tokens and seconds are None."""
+def _target(run: RunFolder, loss: float | None, origin: Origin, initial_loss: float | None) -> dict[str, Any] | None:
+    """The run's own first validation that reached `loss`. If none did, its step, tokens and seconds are None."""
     if loss is None:
         return None
-    validated = (line for line in journal.read_lines(run.metrics) if line.get("val_loss") is not None)
-    first = next((line for line in validated if line["val_loss"] <= loss), {})
+    lines = list(journal.read_lines(run.metrics))  # a branch's begin with its parent's, perhaps on another text
+    seconds = next((line["seconds"] for line in lines if line["step"] == origin.step), 0.0)
+    start = {"step": origin.step, "tokens": origin.tokens, "seconds": seconds, "val_loss": initial_loss}
+    own = (line for line in lines if line["step"] > origin.step)
+    first = next((line for line in (start, *own) if line.get("val_loss") is not None and line["val_loss"] <= loss), {})
     return {"val_loss": loss} | {key: first.get(key) for key in ("step", "tokens", "seconds")}
 
 

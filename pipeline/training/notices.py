@@ -7,6 +7,7 @@ from pipeline.console import say
 from pipeline.devices import device_name
 from pipeline.errors import UserError
 from pipeline.recipe import Recipe, load_recipe
+from pipeline.runs.identity import changes
 from pipeline.training.branching import Origin
 from pipeline.training.engines import EngineSpec
 from pipeline.training.optimizers.schedule import Schedule
@@ -40,6 +41,9 @@ def announce(
             f"warning: optimizer.warmup_steps is {schedule.warmup_steps:,} and the run has {steps:,} steps, so the "
             "learning rate only rises. Lower it, unless this is a trial."
         )
+    applies = recipe.optimizer.name in ("adamw", "muon") and spec.config.architecture.model_type == "gpt2"
+    if recipe.optimizer.position_lr_fraction != 1 and not applies:
+        say("warning: optimizer.position_lr_fraction is not applied. It is for gpt2, under adamw or muon.")
     for use in sampler.use(steps):
         if use.epochs > _MANY_EPOCHS:
             say(
@@ -52,6 +56,9 @@ def _warn_of_changes(recipe: Recipe, schedule: Schedule, parent: Checkpoint) -> 
     with suppress(UserError):  # its recipe may be gone
         if load_recipe(parent.run.recipe).data.validation != recipe.data.validation:
             say(f"warning: data.validation has changed, so {parent.run.path} may have trained on what is now held out.")
+    factors = {f"optimizer.{key}": getattr(recipe.optimizer, key) for key in ("base_width", "position_lr_fraction")}
+    for change in changes(parent.manifest.identity, factors):
+        say(f"warning: {change}, so some learning rates change at once, whatever optimizer.branch_ramp_steps is.")
     step = schedule.branch_step + 1
     if recipe.optimizer.branch_ramp_steps or step <= schedule.warmup_steps:
         return

@@ -87,6 +87,15 @@ def test_a_rung_that_diverged_is_left_out_of_the_fit_with_a_note():
     assert result.forecast != whole.forecast and "1 of the rungs diverged" in " ".join(result.notes)
 
 
+@pytest.mark.parametrize("exponent", [0, 0.05])
+def test_rungs_that_gain_nothing_get_a_note_and_an_interval_that_reaches_their_loss(exponent):
+    for rung in climb().rungs:
+        loss = 3 * (rung.n_embd / 16) ** exponent
+        Path(rung.run_dir, "summary.json").write_text(json.dumps(summary(rung.run_dir) | {"val_loss": loss}))
+    result = climb()
+    assert result.forecast.high > loss and "the law doesn't hold" in " ".join(result.notes)
+
+
 def test_a_stored_forecast_is_read_only_for_its_own_recipe():
     result = climb()
     same = [*SETTINGS, "seed=7", "train={tokens: 25600}", "run_dir=elsewhere"]

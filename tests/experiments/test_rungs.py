@@ -26,6 +26,15 @@ def test_a_shipped_recipes_rungs_are_recipes_that_use_the_budget_and_no_more(nam
     assert len({run.name for run in ladder.runs}) == len(ladder.runs) >= 4
 
 
+@pytest.mark.parametrize("budget", [0.25, 0.01])
+@pytest.mark.parametrize("width", [32, 64, 96])
+def test_rungs_keep_the_width_of_head_that_local_weights_need(width, budget):
+    narrow_heads = [f"model.n_embd={width}", f"model.n_head={width // 8}", "train.tokens=2M"]
+    for run in make_ladder("shakespeare-speedrun", narrow_heads, budget, "out").runs:
+        run.write_recipe()
+        assert load_recipe(run.recipe_file).model.init == "local"
+
+
 def test_a_recipes_own_base_width_is_kept():
     ladder = make_ladder("gpt2-small", ["optimizer.base_width=256"], 0.25, "out")
     assert {run.recipe.optimizer.base_width for run in ladder.runs} == {256}

@@ -126,6 +126,36 @@ def test_the_summary_says_when_the_target_loss_was_first_reached(reference):
         load_recipe("recipe.yaml", ["eval.target_loss=3", "data.validation=0"])
 
 
+def test_a_branch_reaches_a_target_only_by_its_own_validations(reference):
+    Path("other.txt").write_text("0123456789 QWERTY " * 2000)
+    branch = [
+        f"train.branch_from={reference}",
+        "train.steps=22",
+        f"eval.target_loss={metrics(reference)[9]['val_loss']}",
+    ]
+    assert train_here(*branch, "run_dir=other", "data.sources=other.txt").summary["target"]["step"] is None
+    target = train_here(*branch).summary["target"]
+    assert (target["step"], target["tokens"], target["seconds"]) == (20, 2560, metrics(reference)[-1]["seconds"])
+
+
+def test_a_target_can_be_met_before_the_first_step():
+    assert "target loss of 9 at step 0, in 0 tokens" in _finished(train_here("eval.target_loss=9", "train.steps=2"))
+
+
+def test_a_branch_that_forgets_its_parents_factors_on_the_rates_is_warned(capsys):
+    train_here("run_dir=parent", "train.steps=2", *SPEEDRUN)
+    train_here("run_dir=kept", "train.branch_from=parent", "train.steps=3", *SPEEDRUN)
+    assert "change at once" not in capsys.readouterr().err
+    train_here("train.branch_from=parent", "train.steps=3", "optimizer.branch_ramp_steps=1")
+    said = capsys.readouterr().err
+    assert "base_width was 16 and is now None" in said and "position_lr_fraction was 0.1 and is now 1.0" in said
+
+
+def test_a_rate_for_positions_that_a_model_lacks_gets_a_warning(capsys):
+    train_here(*LLAMA, "optimizer.position_lr_fraction=0.1", "train.steps=1")
+    assert "position_lr_fraction is not applied" in capsys.readouterr().err
+
+
 def test_gpt2_speedrun_validates_on_the_first_tokens_of_its_shard_as_llmc_does():
     """The shipped recipe, made small, on shards with llm.c's header. They begin inside a document."""
     assert load_recipe("gpt2-speedrun").eval.max_tokens == 10 * 2**20

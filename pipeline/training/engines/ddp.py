@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from pipeline.checkpoints.format import Checkpoint
 from pipeline.data.collator import IGNORED
+from pipeline.model import gelu
 from pipeline.model.architectures import Role
 from pipeline.model.forward import TrainingModel
 from pipeline.model.weights import Weights, fill, parameter_shapes, skeleton
@@ -67,7 +68,8 @@ class DdpEngine(Engine):
     @contextmanager
     def whole_model(self) -> Iterator[PreTrainedModel]:
         # A callback's own calls have other shapes than training's, and each would be compiled.
-        with torch.compiler.set_stance("force_eager") if self.spec.forward.compiled else nullcontext():
+        eager = torch.compiler.set_stance("force_eager") if self.spec.forward.compiled else nullcontext()
+        with eager, gelu.stock_kernel():
             yield self.model.model
         self.model.train(self.model.training)  # whichever mode a callback left it in
 
