@@ -1,5 +1,5 @@
-# GPT-2 124M on the FineWeb tokens of llm.c and modded-nanogpt, validated as they are, so that its loss stands beside
-# their 3.28. llm.c takes 10B tokens to get there. This aims for 3B, and HAS NOT BEEN RUN. What the settings rest on:
+# GPT-2 124M on the FineWeb tokens of llm.c and modded-nanogpt, validated as they are. NOT RUN YET.
+# Its loss stands beside their 3.28, for which llm.c takes 10B tokens. This aims for 3B. What the settings rest on:
 # - The batch, Muon's rate, momentum and decay, AdamW's betas and the linear decay over 70% of the run are the baseline's
 #   in modded-nanogpt's optimizer track. It needs 1.7B tokens, with rotary positions and other changes to the model.
 # - The first weights and the positions' rate won in runs of up to 10M parameters (docs/performance.md).

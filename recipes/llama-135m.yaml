@@ -1,4 +1,5 @@
-# A Llama of 135M parameters on 10B tokens of FineWeb-Edu. Not run at this size. What the settings rest on:
+# A Llama of 135M parameters on 10B tokens of FineWeb-Edu. Not run at this size.
+# What the settings rest on:
 # - The shape, tokenizer, rope_theta and initial deviation are those in HuggingFaceTB/SmolLM2-135M's config.json.
 # - The learning rate, weight decay, schedule, context and batch are those of config_smollm1_135M.yaml in
 #   huggingface/smollm, which has the same shape and trained for far longer.

@@ -28,4 +28,4 @@ def recipes(
         for title, folder in (("Recipes", RECIPES), ("Launch files", LAUNCH)):
             print(f"{title}, in {folder}")
             for stem, file in shipped(folder).items():
-                print(f"  {stem:<17}{file.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+                print(f"  {stem:<20}  {file.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")

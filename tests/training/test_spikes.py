@@ -99,6 +99,8 @@ def test_rollback_goes_past_the_batches_with_the_same_losses_wherever_checkpoint
 @pytest.mark.slow
 def test_all_processes_skip_and_roll_back_alike():
     runs = {"back": [*ROLLBACK, "checkpoint.every_steps=10"], "skip": [*NOISY, "train.on_spike=skip"]}
+    # With Adam's usual eps this text makes the weights oscillate, which magnifies rounding a thousandfold.
+    runs = {name: [*overrides, "optimizer.eps=1e-3"] for name, overrides in runs.items()}
     train_each("zero2", 2, *([f"run_dir={name}", *overrides] for name, overrides in runs.items()))
     for name, overrides in runs.items():
         train_here(f"run_dir={name}-alone", *overrides)
