@@ -164,7 +164,7 @@ def _with_forecast(result: LadderResult, target: Scaled, fitted: Fit, rung: Hist
         "forecast": forecast,
         "best_size": best,
         "law": asdict(fitted.law),
-        "notes": [*result.notes, *_notes(result, forecast, best, rung)],
+        "notes": [*result.notes, *_notes(result, target.recipe, forecast, best, rung)],
     }
     return result.model_copy(update=changes)
 
@@ -204,7 +204,7 @@ def _actual_loss(recipe: Recipe, rung: History) -> float | None:
     return None
 
 
-def _notes(result: LadderResult, forecast: Forecast, best: BestSize, rung: History) -> Iterator[str]:
+def _notes(result: LadderResult, recipe: Recipe, forecast: Forecast, best: BestSize, rung: History) -> Iterator[str]:
     target = result.recipe
     if diverged := sum(each.state == "diverged" for each in result.rungs):
         yield f"{diverged} of the rungs diverged, and the fit is of the rest. The recipe may diverge too."
@@ -213,7 +213,7 @@ def _notes(result: LadderResult, forecast: Forecast, best: BestSize, rung: Histo
             f"The top rung, at {stalled:.3f}, did no better than a cheaper one, so the law doesn't hold and the "
             "forecast is probably too low. The text may have no more to teach, or the learning rate may be too high."
         )
-    if target.settings["optimizer.name"] not in ("adamw", "muon"):
+    if not recipe.optimizer.is_ours:
         yield "Your own optimizer's learning rates were not scaled to the rungs' widths, which can bias the forecast."
     if forecast.high - forecast.low > _WIDE_INTERVAL * forecast.val_loss:
         yield "The interval is wide: the rungs are far from the recipe, or fit no law well. Try a larger --budget."

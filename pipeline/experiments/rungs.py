@@ -50,7 +50,7 @@ class Scaled:
         """As near `width` as whole heads allow, with the same depth and proportions."""
         recipe, optimizer = self.recipe, self.recipe.optimizer
         model = recipe.model.model_copy(update=self._shape_keys(max(width, _LEAST_WIDTH)))
-        if optimizer.name in ("adamw", "muon"):  # a user's own would get the scaled weights without the learning rates
+        if optimizer.is_ours:  # a user's own would get the scaled weights without the learning rates
             optimizer = optimizer.model_copy(update={"base_width": optimizer.base_width or self.shape.n_embd})
         unsized = model.model_copy(update={"vocab_size": None})
         config = build_config(unsized, recipe.data.block_size, self.shape.vocab_size, 0)

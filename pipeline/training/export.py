@@ -117,10 +117,10 @@ def _target(run: RunFolder, loss: float | None, origin: Origin, initial_loss: fl
     """The run's own first validation that reached `loss`. If none did, its step, tokens and seconds are None."""
     if loss is None:
         return None
-    lines = list(journal.read_lines(run.metrics))  # a branch's begin with its parent's, perhaps on another text
+    lines = [line for line in journal.read_lines(run.metrics) if "val_loss" in line or line["step"] == origin.step]
     seconds = next((line["seconds"] for line in lines if line["step"] == origin.step), 0.0)
     start = {"step": origin.step, "tokens": origin.tokens, "seconds": seconds, "val_loss": initial_loss}
-    own = (line for line in lines if line["step"] > origin.step)
+    own = (line for line in lines if line["step"] > origin.step)  # a parent's may be of another text
     first = next((line for line in (start, *own) if line.get("val_loss") is not None and line["val_loss"] <= loss), {})
     return {"val_loss": loss} | {key: first.get(key) for key in ("step", "tokens", "seconds")}
 

@@ -41,7 +41,7 @@ def announce(
             f"warning: optimizer.warmup_steps is {schedule.warmup_steps:,} and the run has {steps:,} steps, so the "
             "learning rate only rises. Lower it, unless this is a trial."
         )
-    applies = recipe.optimizer.name in ("adamw", "muon") and spec.config.architecture.model_type == "gpt2"
+    applies = recipe.optimizer.is_ours and spec.config.architecture.model_type == "gpt2"
     if recipe.optimizer.position_lr_fraction != 1 and not applies:
         say("warning: optimizer.position_lr_fraction is not applied. It is for gpt2, under adamw or muon.")
     for use in sampler.use(steps):

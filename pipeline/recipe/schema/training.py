@@ -19,6 +19,8 @@ from pipeline.recipe.values import (
 
 DEFAULT_STEPS = 1000
 
+_OUR_OPTIMIZERS = ("adamw", "muon")
+
 
 class TrainSettings(Settings):
     """The length of the run, its batch, and how it is computed."""
@@ -72,7 +74,7 @@ class TrainSettings(Settings):
 class OptimizerSettings(Settings):
     """The optimizer and its learning-rate schedule."""
 
-    name: Annotated[str, name_or_import("adamw", "muon")] = "adamw"
+    name: Annotated[str, name_or_import(*_OUR_OPTIMIZERS)] = "adamw"
     """`adamw`, `muon` (for the blocks' matrices, with AdamW for the rest), or your own as `module:name`."""
     lr: Positive = 6e-4
     """AdamW's peak learning rate."""
@@ -104,6 +106,11 @@ class OptimizerSettings(Settings):
     """The last step's learning rate as a share of the peak. By default 0.1 for `cosine` and 0 for `wsd`."""
     branch_ramp_steps: CountOrZero = 0
     """In a branch, go from the parent's learning rate to this schedule's in a straight line over this many steps."""
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether we build the optimizer, and so set each parameter's learning rate. A user's own sets its own."""
+        return self.name in _OUR_OPTIMIZERS
 
 
 class CheckpointSettings(Settings):

@@ -22,7 +22,7 @@ class Optimizer:
         self, model: PreTrainedModel, config: ModelConfig, settings: OptimizerSettings, share_out: Orthogonalize
     ) -> None:
         self._settings = settings
-        self._is_ours = settings.name in ("adamw", "muon")
+        self._is_ours = settings.is_ours
         self._optimizers = _ours(model, config, settings, share_out) if self._is_ours else [_users(model, settings)]
         self.groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         names = {parameter: name for name, parameter in model.named_parameters()}
