@@ -24,17 +24,17 @@ from accelerate import Accelerator
 from counting import Meter
 from harness import GPT2_VOCABULARY, describe_machine, scratch
 
-from pipeline.checkpoints.format import DataState, RunState
-from pipeline.checkpoints.saving import Saver
 from pipeline.devices import barrier
 from pipeline.model.config import build_config
 from pipeline.model.forward import ForwardSettings
 from pipeline.model.weights import initial_weights
+from pipeline.parallel import Engine, EngineSpec, build_engine
+from pipeline.parallel.distributed import join_processes
 from pipeline.parallelism import Parallelism
 from pipeline.recipe import CheckpointSettings, ModelSettings, OptimizerSettings
+from pipeline.runs.checkpoints.format import DataState, RunState
+from pipeline.runs.checkpoints.saving import Saver
 from pipeline.runs.folder import RunFolder
-from pipeline.training.distributed import join_processes
-from pipeline.training.engines import Engine, EngineSpec, build_engine
 
 ROUNDS = 4
 RUN = RunFolder(Path("run"))

@@ -29,12 +29,12 @@ from pipeline.model.architectures.base import loss_chunk_tokens
 from pipeline.model.forward import DTYPES, ForwardSettings
 from pipeline.model.loss import WholeHead
 from pipeline.model.weights import parameter_shapes
+from pipeline.parallel import EngineSpec, build_engine, fsdp, zero
 from pipeline.parallelism import Parallelism
 from pipeline.planning.inputs import planned_config
 from pipeline.processes import Processes
 from pipeline.recipe import Recipe
 from pipeline.recipe.shipped import LAUNCH
-from pipeline.training.engines import EngineSpec, build_engine, fsdp, zero
 
 GPUS_PER_NODE = 8
 # For each of torch's collectives: which argument is the whole tensor, and how often a ring sends that round.

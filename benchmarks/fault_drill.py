@@ -24,8 +24,7 @@ import forking
 from harness import describe_machine, scratch, write_recipe
 
 from pipeline import load_recipe, train
-from pipeline.checkpoints import mirror
-from pipeline.runs import journal
+from pipeline.runs import journal, mirror
 
 PROCESSES = {"single": [1], "ddp": [2, 3], "fsdp": [1, 2, 2, 3], "hsdp": [4]}
 PROCESSES |= dict.fromkeys(["zero1", "zero2", "zero3", "zero3-offload"], (1, 2, 2, 3))

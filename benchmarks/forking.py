@@ -19,7 +19,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         *(f"pipeline.training.{name}" for name in ("train", "setup", "export")),
-        *(f"pipeline.training.engines.{name}" for name in ("ddp", "fsdp", "zero")),
+        *(f"pipeline.parallel.{name}" for name in ("ddp", "fsdp", "zero")),
         "deepspeed.module_inject.auto_ep_layer",
         "transformers.models.gpt2.modeling_gpt2",
     ]

@@ -38,7 +38,7 @@ import orjson
 import psutil
 
 from pipeline.data.corpus import prepare
-from pipeline.data.tokenizer import load_tokenizer
+from pipeline.ingest.tokenizer import load_tokenizer
 from pipeline.processes import Processes
 from pipeline.recipe.schema import DataSettings
 from pipeline.storage import sync

@@ -18,9 +18,9 @@ from lm_eval import evaluate
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
-from pipeline.data.tasks import load_tasks
 from pipeline.evaluation.inputs import load
 from pipeline.evaluation.tasks import TaskScorer
+from pipeline.ingest.tasks import load_tasks
 
 TOLERANCE_NATS = 1e-3
 

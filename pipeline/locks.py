@@ -1,4 +1,4 @@
-"""Locks on run folders and on work in the token cache.
+"""Locks on folders and on work in the token cache.
 
 They are leases, because `flock` on a cluster's file system may hold only within one node. A dead holder's lease is
 taken at once on the same host, and from another after `LEASE_SECONDS`. In the cache a lease only saves doing something
@@ -8,15 +8,12 @@ twice: what is written under one is the same whoever writes it, and is renamed i
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import SoftFileLease, Timeout
-
-from pipeline.errors import RunFailed, UserError
-from pipeline.runs.folder import RunFolder
 
 LEASE_SECONDS = 30
 
@@ -36,7 +33,7 @@ class Lease(SoftFileLease):
 def _remove_if_abandoned(path: Path) -> None:
     """A live holder's file can look empty from another node, so it must also have gone a whole lease unrenewed."""
     with suppress(FileNotFoundError, FileExistsError):
-        found = _fresh_stat(path)
+        found = fresh_stat(path)
         if found.st_size or (now := _file_system_time(path.parent)) - found.st_mtime < LEASE_SECONDS:
             return
         # One contender at a time, or the second would remove the file that the first has just made. The name changes
@@ -44,14 +41,14 @@ def _remove_if_abandoned(path: Path) -> None:
         turn = path.with_name(f".{path.name}.removing.{int(now - found.st_mtime) // LEASE_SECONDS}")
         turn.touch(exist_ok=False)
         try:
-            again = _fresh_stat(path)
+            again = fresh_stat(path)
             if (again.st_ino, again.st_mtime_ns, again.st_size) == (found.st_ino, found.st_mtime_ns, 0):
                 path.unlink()
         finally:
             turn.unlink()
 
 
-def _fresh_stat(path: Path) -> os.stat_result:
+def fresh_stat(path: Path) -> os.stat_result:
     """NFS answers `stat` from a cache that is up to a minute old, and asks the server when a file is opened."""
     with path.open("rb") as file:
         return os.fstat(file.fileno())
@@ -87,49 +84,8 @@ def is_in_use(folder: Path) -> bool:
     for path in folder.glob("present.*.lock"):
         # The folder may go at any moment. filelock makes sure of it with a `mkdir`, which then says that it exists.
         with suppress(FileNotFoundError, FileExistsError):
-            if _file_system_time(folder) - _fresh_stat(path).st_mtime < 4 * LEASE_SECONDS:
+            if _file_system_time(folder) - fresh_stat(path).st_mtime < 4 * LEASE_SECONDS:
                 if not try_acquire(claim := lease(path)):
                     return True
                 claim.release()
     return False
-
-
-class RunLock:
-    def __init__(self, run: RunFolder) -> None:
-        self._run = run
-        self._path = run.path / ".lock"
-        self._lease = Lease(self._path, lease_duration=LEASE_SECONDS, heartbeat_interval=1, thread_local=False)
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        self._run.path.mkdir(parents=True, exist_ok=True)
-        first_seen = self._renewed_at()
-
-        def holder_is_alive() -> bool:
-            return self._renewed_at() not in (first_seen, None)
-
-        try:
-            self._lease.acquire(timeout=2 * LEASE_SECONDS, poll_interval=0.2, cancel_check=holder_is_alive)
-        except Timeout:
-            raise UserError(
-                f"Another job is training in {self._run.path}. Stop it (touch {self._run.stop_file}), "
-                "or choose another run_dir."
-            ) from None
-        try:
-            yield
-        finally:
-            self._lease.release()
-
-    @property
-    def lost(self) -> bool:
-        """Whether another job took the folder over while this one was frozen."""
-        return self._lease.compromise is not None
-
-    def check(self) -> None:
-        if self.lost:
-            raise RunFailed(f"This job no longer holds the lock on {self._run.path}, so it writes nothing more there.")
-
-    def _renewed_at(self) -> int | None:
-        with suppress(FileNotFoundError):
-            return _fresh_stat(self._path).st_mtime_ns
-        return None

@@ -36,3 +36,16 @@ def project(tmp_path):
 
     write_project(tmp_path)
     return tmp_path
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """The folder of the test recipe's run, unbroken and in one process."""
+    from tests.runs_for_tests import train_here, write_project
+
+    folder = tmp_path_factory.mktemp("reference")
+    write_project(folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        train_here("data.cache_dir=cache")
+    return folder / "run"

@@ -17,15 +17,15 @@ from pipeline.checking.nodes import Nodes, device_bytes
 from pipeline.checking.results import Check, Report, counted
 from pipeline.checking.trial import Trial, random_corpus
 from pipeline.console import say
-from pipeline.data.cache import Cache
 from pipeline.devices import barrier, pick_device, release_memory
 from pipeline.errors import RunFailed, UserError, describe_error
+from pipeline.ingest.cache import Cache
 from pipeline.model.config import ModelConfig
+from pipeline.parallel import distributed
 from pipeline.parallelism import Parallelism
 from pipeline.planning.inputs import planned_config
 from pipeline.planning.plan import refuse_what_cannot_fit
 from pipeline.recipe import Recipe, TrainSettings
-from pipeline.training import distributed
 from pipeline.training.autotune import autotune
 from pipeline.training.stopping import Stopper
 

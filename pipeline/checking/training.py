@@ -11,15 +11,15 @@ import xxhash
 from pipeline.checking.nodes import Nodes, gather
 from pipeline.checking.results import Check
 from pipeline.checking.trial import Trial, steps
-from pipeline.checkpoints.format import Checkpoint, checkpoint_path
 from pipeline.console import size
 from pipeline.devices import barrier, release_memory, sum_over_processes
 from pipeline.errors import describe_error
 from pipeline.model.comparison import compare_with_stock, describe
+from pipeline.parallel import Engine, EngineSpec
+from pipeline.parallel.distributed import damage_to
 from pipeline.parallelism import Parallelism
+from pipeline.runs.checkpoints.format import Checkpoint, checkpoint_path
 from pipeline.runs.folder import RunFolder
-from pipeline.training.distributed import damage_to
-from pipeline.training.engines import Engine, EngineSpec
 from pipeline.training.trainer import Trainer
 
 _LAYERS, _STEPS, _SAVED_STEP, _MICRO_BATCHES = 2, 4, 2, 2

@@ -11,18 +11,18 @@ import numpy as np
 import torch
 
 from pipeline import console
-from pipeline.checkpoints.format import Checkpoint
 from pipeline.data.corpus import Corpus, PreparedSource
 from pipeline.data.store import ShardWriter, TokenStream, token_dtype, write_manifest
-from pipeline.data.tokenizer import bytes_tokenizer
-from pipeline.locks import RunLock
+from pipeline.ingest.tokenizer import bytes_tokenizer
 from pipeline.model.config import ModelConfig
 from pipeline.parallelism import Parallelism
 from pipeline.recipe import CheckpointSettings, EvalSettings, Recipe
+from pipeline.runs.branching import Origin
+from pipeline.runs.checkpoints.format import Checkpoint
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.identity import settings_identity
+from pipeline.runs.lock import RunLock
 from pipeline.training import setup, stability
-from pipeline.training.branching import Origin
 from pipeline.training.callbacks import Callbacks, Run
 from pipeline.training.sampler import Sampler
 from pipeline.training.stopping import Stopper

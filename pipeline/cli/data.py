@@ -27,7 +27,8 @@ def prepare(
     data = loaded.data
 
     from pipeline.cluster import pretrained
-    from pipeline.data import corpus, statistics, tasks
+    from pipeline.data import corpus, statistics
+    from pipeline.ingest import tasks
 
     tasks.load_tasks(loaded.eval.tasks, data.cache_dir)
     prepared = corpus.prepare(data)
@@ -53,8 +54,8 @@ def cache(
 ) -> None:
     """List the token stores in the cache, or remove some."""
     from pipeline.console import size
-    from pipeline.data import inventory
-    from pipeline.data.cache import Cache
+    from pipeline.ingest import inventory
+    from pipeline.ingest.cache import Cache
 
     folder = Cache(cache_dir)
     if action == "list" and not (stores or everything):

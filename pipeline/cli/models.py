@@ -165,7 +165,7 @@ def inspect(
 
 
 def _evaluate_tasks(model: str, tasks: list[str], limit: int | None, block_size: int | None, as_json: bool) -> None:
-    from pipeline.data.tasks import check_tasks
+    from pipeline.ingest.tasks import check_tasks
 
     check_tasks(tasks)  # before waiting for torch
 

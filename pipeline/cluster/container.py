@@ -8,8 +8,8 @@ from pathlib import Path
 
 from huggingface_hub import constants as hub
 
-from pipeline.data.cache import Cache
 from pipeline.errors import UserError
+from pipeline.ingest.cache import Cache
 from pipeline.recipe import Recipe
 
 RUNTIMES = ("pyxis", "apptainer", "singularity")

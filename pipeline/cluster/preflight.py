@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from pipeline.checkpoints.format import Checkpoint, find_checkpoint, saved_steps
 from pipeline.cluster import pretrained
 from pipeline.data import corpus
-from pipeline.data.tasks import missing_tasks
 from pipeline.errors import UserError
+from pipeline.ingest.tasks import missing_tasks
 from pipeline.recipe import Recipe
+from pipeline.runs.branching import find_origin
+from pipeline.runs.checkpoints.format import Checkpoint, find_checkpoint, saved_steps
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.identity import refuse_another_run, refuse_reading_own_files
-from pipeline.training.branching import find_origin
 
 
 def refuse_hopeless_run(recipe: Recipe, run: RunFolder) -> None:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-from pipeline.checkpoints.format import saved_steps
-from pipeline.data.cache import Cache
+from pipeline.ingest.cache import Cache
 from pipeline.recipe import Recipe
+from pipeline.runs.checkpoints.format import saved_steps
 from pipeline.runs.folder import RunFolder, Status
 
 _USERS_REASONS = ("stop file", "stop_at_step", "callback", "max_minutes")

@@ -18,8 +18,8 @@ from pipeline.cluster import container, preflight
 from pipeline.cluster.launch_file import copy_for_job
 from pipeline.cluster.request import CLASHING_VARIABLES, Request
 from pipeline.cluster.submission import Submission
-from pipeline.data.cache import Cache
 from pipeline.errors import UserError
+from pipeline.ingest.cache import Cache
 from pipeline.planning.plan import fit_warning
 from pipeline.processes import Processes
 from pipeline.recipe import Recipe, dump_recipe

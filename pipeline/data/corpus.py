@@ -7,16 +7,16 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pipeline.console import say
-from pipeline.data.cache import READING, Cache, Prepared, exists, key_of
-from pipeline.data.documents import check_readable
-from pipeline.data.inputs import Input
-from pipeline.data.preparation.job import Job
-from pipeline.data.screening import refuse_whole_dataset
 from pipeline.data.store import TokenStream
-from pipeline.data.tasks import as_documents, is_unfetched_task
-from pipeline.data.tokenizer import Tokenizer
-from pipeline.data.tokenizer_cache import Choice, by_digest, cached_tokenizer, obtain_tokenizer
 from pipeline.errors import MissingFiles, UserError
+from pipeline.ingest.cache import READING, Cache, Prepared, exists, key_of
+from pipeline.ingest.documents import check_readable
+from pipeline.ingest.inputs import Input
+from pipeline.ingest.preparation.job import Job
+from pipeline.ingest.screening import refuse_whole_dataset
+from pipeline.ingest.tasks import as_documents, is_unfetched_task
+from pipeline.ingest.tokenizer import Tokenizer
+from pipeline.ingest.tokenizer_cache import Choice, by_digest, cached_tokenizer, obtain_tokenizer
 from pipeline.recipe.schema import DataSettings, Source, TrainedTokenizer
 
 RECORD_FORMAT = 1

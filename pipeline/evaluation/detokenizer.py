@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pipeline.data.tokenizer import Tokenizer
+from pipeline.ingest.tokenizer import Tokenizer
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.data.tokenizer import Tokenizer
 from pipeline.errors import UserError
 from pipeline.evaluation.detokenizer import INCOMPLETE, Detokenizer
 from pipeline.evaluation.inputs import Model, check_counts, check_text, context_size, load, not_finite
 from pipeline.evaluation.predictor import Predictor
 from pipeline.evaluation.windows import Sliding
+from pipeline.ingest.tokenizer import Tokenizer
 from pipeline.model.loading import LoadedModel
 
 _CONTEXT_CHARACTERS_KEPT = 60  # whole contexts would grow with the square of the text's length

@@ -13,15 +13,15 @@ from pydantic import ValidationError
 from torch.nn.functional import cross_entropy
 
 from pipeline.console import Progress, duration, say
-from pipeline.data.coverage import Coverage
-from pipeline.data.documents import read_documents
-from pipeline.data.readers import HOW_TO_SKIP
-from pipeline.data.screening import Findings
 from pipeline.devices import joined_processes, sum_over_processes
 from pipeline.errors import UserError
 from pipeline.evaluation.inputs import Model, check_counts, context_size, load, not_finite
 from pipeline.evaluation.predictor import Predictor
 from pipeline.evaluation.windows import Sliding, Window
+from pipeline.ingest.coverage import Coverage
+from pipeline.ingest.documents import read_documents
+from pipeline.ingest.readers import HOW_TO_SKIP
+from pipeline.ingest.screening import Findings
 from pipeline.model.loading import LoadedModel
 from pipeline.processes import Processes
 from pipeline.recipe import Source

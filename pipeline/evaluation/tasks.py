@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from pipeline.console import Progress
-from pipeline.data.preparation.encoder import Encoder, try_engines
-from pipeline.data.tasks import Example, Task, load_tasks
-from pipeline.data.tokenizer import Tokenizer
 from pipeline.devices import joined_processes, sum_over_processes
 from pipeline.errors import UserError
 from pipeline.evaluation.inputs import Model, always_has_start_token, check_counts, context_size, load, not_finite
 from pipeline.evaluation.likelihood import Call, Likelihoods, Request
+from pipeline.ingest.preparation.encoder import Encoder, try_engines
+from pipeline.ingest.tasks import Example, Task, load_tasks
+from pipeline.ingest.tokenizer import Tokenizer
 from pipeline.model.loading import LoadedModel
 from pipeline.processes import Processes
 

@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from pipeline.data.tokenizer import load_tokenizer
-from pipeline.data.tokenizer_cache import named_tokenizer
 from pipeline.errors import UserError
+from pipeline.ingest.tokenizer import load_tokenizer
+from pipeline.ingest.tokenizer_cache import named_tokenizer
 from pipeline.model.architectures import BUILT_IN, Architecture, Shape, find_architecture
 from pipeline.model.location import ORIGIN_MARK, locate, reporting_failures
 from pipeline.recipe import ModelSettings, Recipe

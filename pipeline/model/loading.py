@@ -7,9 +7,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging
 
-from pipeline.data.tokenizer import Tokenizer, load_tokenizer
 from pipeline.devices import pick_device
 from pipeline.errors import UserError
+from pipeline.ingest.tokenizer import Tokenizer, load_tokenizer
 from pipeline.model.location import ORIGIN_MARK, ModelLocation, locate, reporting_failures
 from pipeline.model.weights import fill, skeleton
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from pipeline.checkpoints.format import BEST, MANIFEST, Checkpoint, find_checkpoint
 from pipeline.errors import UserError
+from pipeline.runs.checkpoints.format import BEST, MANIFEST, Checkpoint, find_checkpoint
 from pipeline.runs.folder import RunFolder
 
 # A key in config.json that marks a model as ours, so that its documents start with its EOS.

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from huggingface_hub import try_to_load_from_cache
 
-from pipeline.data.files import find_files, is_url
-from pipeline.data.tokenizer_cache import named_tokenizer
 from pipeline.errors import UserError
+from pipeline.ingest.files import find_files, is_url
+from pipeline.ingest.tokenizer_cache import named_tokenizer
 from pipeline.model.architectures import Shape
 from pipeline.model.config import ModelConfig, build_config
 from pipeline.model.location import locate, reporting_failures

@@ -13,12 +13,12 @@ from pipeline.hardware import Gpu, identify
 from pipeline.model.config import ModelConfig
 from pipeline.model.forward import kernels
 from pipeline.model.weights import initial_weights
+from pipeline.parallel import build_engine
 from pipeline.parallelism import Parallelism
 from pipeline.planning.speed import Speed
 from pipeline.processes import Processes
 from pipeline.recipe import Recipe
 from pipeline.training.autotune import autotune
-from pipeline.training.engines import build_engine
 
 _WARM_UP_STEPS, _STEPS = 2, 5
 

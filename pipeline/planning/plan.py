@@ -29,7 +29,7 @@ from pipeline.planning.traffic import sent_bytes
 from pipeline.processes import Processes
 from pipeline.recipe import Recipe
 from pipeline.recipe.shipped import LAUNCH, find
-from pipeline.training.branching import find_origin
+from pipeline.runs.branching import find_origin
 
 _FASTEST_FIRST = ("ddp", "zero1", "hsdp", "zero2", "fsdp", "zero3", "zero3-offload")
 # In host memory: a step's token ids and labels, with the next step's, and the Python objects of a layer.

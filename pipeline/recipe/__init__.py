@@ -12,10 +12,12 @@ from pipeline.recipe.schema import (
     TrainedTokenizer,
     TrainSettings,
 )
+from pipeline.recipe.values import Decides
 
 __all__ = [
     "CheckpointSettings",
     "DataSettings",
+    "Decides",
     "EvalSettings",
     "ModelSettings",
     "OptimizerSettings",

@@ -8,16 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pipeline.recipe import Recipe, dump_recipe
+from pipeline.recipe import Decides, Recipe, dump_recipe
 from pipeline.recipe.parsing import parse, parse_file
-
-# Where a run is kept, how it is described, and how it is computed. None of these changes what it learns.
-_INCIDENTAL = (
-    *("run_dir", "notes", "tags", "trackers", "checkpoint", "data.cache_dir"),
-    *("eval.every_steps", "eval.samples", "eval.sample_tokens", "eval.target_loss"),
-    *("train.micro_batch_size", "train.compile", "train.gradient_checkpointing", "train.verify"),
-    *("train.stop_at_step", "train.max_minutes", "train.stall_minutes"),
-)
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -36,8 +28,7 @@ def flatten(recipe: dict[str, Any]) -> dict[str, str]:
 
 def decisive_settings(recipe: dict[str, Any]) -> dict[str, str]:
     """The flattened settings that decide a run's results, but for its seed."""
-    left_out = tuple(f"{key}." for key in ("seed", *_INCIDENTAL))
-    return {key: value for key, value in flatten(recipe).items() if not f"{key}.".startswith(left_out)}
+    return {key: text for key, text in flatten(recipe).items() if key != "seed" and Recipe.mark(key) >= Decides.RESULTS}
 
 
 def changed_settings(old: dict[str, str], new: dict[str, str]) -> list[str]:

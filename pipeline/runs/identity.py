@@ -1,47 +1,45 @@
-"""What makes two launches the same run. Settings that only say how (paths, micro-batch, when to save) don't."""
+"""What makes two launches the same run. The schema marks the settings that do."""
 
 from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
-from pipeline.data.files import would_match
 from pipeline.errors import UserError
-from pipeline.recipe import ModelSettings, OptimizerSettings, Recipe
+from pipeline.ingest.files import would_match
+from pipeline.recipe import Decides, Recipe
 from pipeline.recipe.schema import DataSettings
 from pipeline.runs.folder import RunFolder
 
 Identity = dict[str, Any]
 
-_NO_EFFECT_ON_TRAINING = {"use_cache", "reorder_and_upcast_attn", "vocab_size", "grow"}
-# What a run from before a key existed did, which is that key's default.
-_DEFAULTS: Identity = {
+# What a run did that was stored before one of these keys existed. These never follow a change of default.
+_BEFORE_THE_KEY: Identity = {
     "callbacks": [],
-    **{f"model.{key}": value for key, value in ModelSettings().model_dump(mode="json").items()},
-    **{f"optimizer.{key}": value for key, value in OptimizerSettings().model_dump(mode="json").items()},
+    "model.architecture": "gpt2",
+    "model.n_kv_head": None,
+    "model.head_dim": None,
+    "model.rope_theta": None,
+    "model.init": "normal",
+    "optimizer.position_lr_fraction": 1.0,
+    "optimizer.base_width": None,
+    "optimizer.branch_ramp_steps": 0,
 }
 
 
 def settings_identity(recipe: Recipe, steps_before: int = 0, tokens_before: int = 0) -> Identity:
     """The part that the recipe alone decides, which can be compared before any data is read."""
-    model = recipe.model.model_dump(mode="json", exclude=_NO_EFFECT_ON_TRAINING)
-    if recipe.model.init_from:  # which decides the shape
-        model = {key: value for key, value in model.items() if key.endswith(("_pdrop", "init_from", "mask_documents"))}
+    identity = recipe.marked(Decides.RUN, Decides.MODEL)
+    if recipe.model.init_from:  # which decides the shape, and the first weights
+        inherited = {*recipe.model.marked(Decides.MODEL), "init", "initializer_range"}
+        identity = {key: value for key, value in identity.items() if key.removeprefix("model.") not in inherited}
     else:
-        model["n_positions"] = recipe.model.n_positions or recipe.data.block_size
-    return {
-        "seed": recipe.seed,
-        "data.block_size": recipe.data.block_size,
-        "data.windows": recipe.data.windows,
-        **{f"model.{key}": value for key, value in model.items()},
-        "train.steps": recipe.train.total_steps(steps_before, tokens_before),
-        "train.batch_tokens": recipe.train.batch_tokens,
-        **{f"optimizer.{key}": value for key, value in recipe.optimizer.model_dump(mode="json").items()},
-    }
+        identity["model.n_positions"] = recipe.model.n_positions or recipe.data.block_size
+    return identity | {"train.steps": recipe.train.total_steps(steps_before, tokens_before)}
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """In words. `new` may be only a part of an identity."""
-    old = _DEFAULTS | dict(old)
+    old = _BEFORE_THE_KEY | dict(old)
     words = {
         "data.tokenizer": "data.tokenizer gives other tokens",
         "callbacks": f"the callbacks that add to the loss were {old['callbacks']} and are now {new.get('callbacks')}",

@@ -14,10 +14,10 @@ from pipeline.model.comparison import compare_with_stock, describe, fallbacks
 from pipeline.model.config import ModelConfig
 from pipeline.model.forward import DTYPES, ForwardSettings, TrainingModel, kernels
 from pipeline.model.weights import fill, parameter_shapes, skeleton
+from pipeline.parallel import EngineSpec
 from pipeline.parallelism import Parallelism
 from pipeline.planning.memory import GPU_HEADROOM, evened, largest_useful_micro_batch, state_memory
 from pipeline.recipe import Recipe
-from pipeline.training.engines import EngineSpec
 
 # Work in one process, in FLOPs, above which compiling repays itself. It takes about a minute, and saves about a quarter
 # of a GPU's time (at some 1e14 a second) or a twentieth of a CPU's (at some 2e11).

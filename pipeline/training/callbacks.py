@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from pipeline.data.loader import Batch
-    from pipeline.training.engines import Engine
+    from pipeline.parallel import Engine
 
 _HOOKS = ("on_start", "on_step_end", "on_evaluate", "on_save", "on_end")
 _OUR_METRICS = """step tokens seconds loss extra_loss lr grad_norm tokens_per_second mfu loss_scale skipped spike tasks
@@ -142,7 +142,7 @@ class Callbacks:
         if not (callbacks := self.overriding(hook)):
             return
         from pipeline.model.weights import checksum
-        from pipeline.training.distributed import take_main_weights
+        from pipeline.parallel.distributed import take_main_weights
 
         run = self.run
         run.step, run.metrics = step, {} if metrics is None else metrics

@@ -3,18 +3,18 @@
 import time
 from dataclasses import dataclass
 
-from pipeline.checkpoints import rotation
-from pipeline.checkpoints.format import Checkpoint, RunState, checkpoint_path, saved_steps
-from pipeline.checkpoints.packing import pack, unpack
-from pipeline.checkpoints.saving import Saver
 from pipeline.devices import barrier, from_every_process
 from pipeline.errors import RunFailed, UserError
+from pipeline.parallel import Engine
+from pipeline.parallel.distributed import damage_to
 from pipeline.recipe import Recipe
+from pipeline.runs.checkpoints import rotation
+from pipeline.runs.checkpoints.format import Checkpoint, RunState, checkpoint_path, saved_steps
+from pipeline.runs.checkpoints.packing import pack, unpack
+from pipeline.runs.checkpoints.saving import Saver
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.rollbacks import going_past, write_rollbacks
 from pipeline.training.callbacks import Callbacks
-from pipeline.training.distributed import damage_to
-from pipeline.training.engines import Engine
 from pipeline.training.logger import Logger
 from pipeline.training.sampler import Sampler
 

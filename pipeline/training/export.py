@@ -15,20 +15,20 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
-from pipeline.checkpoints.format import Checkpoint, checkpoint_path, find_checkpoint, write_tensors
 from pipeline.console import perplexity
-from pipeline.data.tokenizer import Tokenizer, load_tokenizer
 from pipeline.devices import device_name, peak_memory_bytes
 from pipeline.errors import RunFailed, UserError
 from pipeline.evaluation.display import task_scores
+from pipeline.ingest.tokenizer import Tokenizer, load_tokenizer
 from pipeline.model.config import ModelConfig, build_config, read_config
 from pipeline.model.location import is_hub_name
 from pipeline.model.weights import parameter_shapes
 from pipeline.recipe import Recipe, load_recipe
 from pipeline.runs import journal
+from pipeline.runs.branching import Origin, lineage
+from pipeline.runs.checkpoints.format import Checkpoint, checkpoint_path, find_checkpoint, write_tensors
 from pipeline.runs.folder import FORMAT, RunFolder
 from pipeline.storage import replacing_folder, write_json
-from pipeline.training.branching import Origin, lineage
 
 if TYPE_CHECKING:
     from pipeline.training.setup import PreparedRun

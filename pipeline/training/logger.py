@@ -10,11 +10,11 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 
 from pipeline.console import Progress, duration, perplexity, say
 from pipeline.evaluation.display import task_scores
-from pipeline.locks import RunLock
 from pipeline.processes import Processes
 from pipeline.recipe import Recipe
 from pipeline.runs import journal
 from pipeline.runs.folder import FORMAT, RunFolder, read_side_file
+from pipeline.runs.lock import RunLock
 from pipeline.storage import write_json
 
 

@@ -2,15 +2,15 @@
 
 from contextlib import suppress
 
-from pipeline.checkpoints.format import Checkpoint
 from pipeline.console import say
 from pipeline.devices import device_name
 from pipeline.errors import UserError
+from pipeline.parallel import EngineSpec
 from pipeline.recipe import Recipe, load_recipe
+from pipeline.recipe.schedule import Schedule
+from pipeline.runs.branching import Origin
+from pipeline.runs.checkpoints.format import Checkpoint
 from pipeline.runs.identity import changes
-from pipeline.training.branching import Origin
-from pipeline.training.engines import EngineSpec
-from pipeline.training.optimizers.schedule import Schedule
 from pipeline.training.sampler import Sampler
 
 _MANY_EPOCHS = 10

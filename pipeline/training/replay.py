@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from pipeline.checkpoints.format import Checkpoint, newest_checkpoint
 from pipeline.data.corpus import prepare
 from pipeline.errors import UserError
 from pipeline.recipe import load_recipe
+from pipeline.runs.branching import find_origin, recorded_origin
+from pipeline.runs.checkpoints.format import Checkpoint, newest_checkpoint
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.identity import changes
 from pipeline.runs.rollbacks import read_rollbacks
-from pipeline.training.branching import find_origin, recorded_origin
 from pipeline.training.sampler import Sampler
 
 

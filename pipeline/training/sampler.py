@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from pipeline.checkpoints.format import DataState, Manifest
 from pipeline.data import order
 from pipeline.data.blocks import count_blocks
 from pipeline.data.corpus import Corpus
 from pipeline.data.order import BlockOrder, Supply
 from pipeline.errors import UserError
 from pipeline.recipe import Recipe
+from pipeline.runs.checkpoints.format import DataState, Manifest
 from pipeline.runs.identity import Identity
 from pipeline.runs.rollbacks import Rollback
 

@@ -10,7 +10,7 @@ from transformers import Cache
 from pipeline.data.corpus import Corpus
 from pipeline.data.order import stable_seed
 from pipeline.data.store import TokenStream
-from pipeline.data.tokenizer import Tokenizer
+from pipeline.ingest.tokenizer import Tokenizer
 from pipeline.recipe import Recipe
 
 _TOP_K = 50

@@ -12,42 +12,42 @@ from typing import Any
 import torch
 
 from pipeline import hardware
-from pipeline.checkpoints import rotation
-from pipeline.checkpoints.format import Checkpoint, RunState, SpikeState, newest_checkpoint
-from pipeline.checkpoints.saving import Saver
 from pipeline.console import say
 from pipeline.data.corpus import Corpus, prepare
 from pipeline.data.loader import Loader
-from pipeline.data.tasks import Task, load_tasks
-from pipeline.data.tokenizer import Tokenizer
-from pipeline.data.tokenizer_cache import named_tokenizer
 from pipeline.devices import barrier, device_name, pick_device, same_in_every_process
 from pipeline.errors import UserError
-from pipeline.locks import RunLock
+from pipeline.ingest.tasks import Task, load_tasks
+from pipeline.ingest.tokenizer import Tokenizer
+from pipeline.ingest.tokenizer_cache import named_tokenizer
 from pipeline.model.config import ModelConfig, build_config, check_tokenizer_fits, read_config
 from pipeline.model.forward import kernels
 from pipeline.model.loading import read_model
 from pipeline.model.local_attention import with_local_attention
 from pipeline.model.location import is_hub_name, locate
 from pipeline.model.weights import Weights, checksum, grown_weights, initial_weights
+from pipeline.optimizers.width import scaled_weights
+from pipeline.parallel import build_engine, distributed
 from pipeline.parallelism import Parallelism
 from pipeline.planning.plan import refuse_what_cannot_fit
-from pipeline.recipe import Recipe, dump_recipe
+from pipeline.recipe import Decides, Recipe, dump_recipe
 from pipeline.recipe.schema.model import SHAPE_KEYS
 from pipeline.runs import journal
+from pipeline.runs.branching import Origin, record_of
+from pipeline.runs.checkpoints import rotation
+from pipeline.runs.checkpoints.format import Checkpoint, RunState, SpikeState, newest_checkpoint
+from pipeline.runs.checkpoints.saving import Saver
 from pipeline.runs.folder import FORMAT, RunFolder
 from pipeline.runs.identity import Identity, refuse_another_run
+from pipeline.runs.lock import RunLock
 from pipeline.runs.rollbacks import read_rollbacks
 from pipeline.storage import replacing_folder, write_text
 from pipeline.trackers import check_trackers
-from pipeline.training import distributed, notices
+from pipeline.training import notices
 from pipeline.training.autotune import autotune
-from pipeline.training.branching import Origin, record_of
 from pipeline.training.callbacks import Callbacks
 from pipeline.training.checkpointer import Checkpointer
-from pipeline.training.engines import build_engine
 from pipeline.training.logger import Logger
-from pipeline.training.optimizers.width import scaled_weights
 from pipeline.training.sampler import Sampler
 from pipeline.training.stability import FIRST_LOSS_SCALE
 from pipeline.training.stopping import Stopper
@@ -127,12 +127,9 @@ def start_launch(run: PreparedRun) -> Launch:
     refuse_another_run(folder, run.identity)  # another job may have begun here while the data was prepared
     device = distributed.join_processes(run.parallelism, run.recipe.train.stall_minutes)
     launch_id = distributed.new_launch_id(processes)
-    settings = {
-        "callbacks": run.callbacks,
-        "train settings": run.recipe.train.model_dump(include={"precision", "compile", "verify", "on_spike"}),
-        "eval settings": run.recipe.eval.model_dump(exclude={"tasks"}) | {"tasks": len(run.tasks)},
-        "checkpoint settings": run.recipe.checkpoint.model_dump(exclude={"every_minutes", "mirror"}),
-    }
+    # Nodes may spell paths differently, so callbacks and tasks are compared by what was loaded.
+    settings = run.recipe.marked(Decides.COMMUNICATION, Decides.RESULTS)
+    settings |= {"callbacks": run.callbacks, "eval.tasks": len(run.tasks)}
     distributed.check_agreement(folder, run.identity, settings, processes, launch_id)
 
     checkpoint = newest_checkpoint(folder, lambda candidate: distributed.damage_to(candidate, processes))

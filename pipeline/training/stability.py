@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from pipeline.checkpoints.format import RunState, SpikeState
 from pipeline.errors import RunFailed
+from pipeline.runs.checkpoints.format import RunState, SpikeState
 
 FIRST_LOSS_SCALE = 2.0**16
 _STEPS_BEFORE_DOUBLING = 2000

@@ -8,15 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pipeline.checkpoints.mirror import Mirror
 from pipeline.errors import RunFailed, UserError
-from pipeline.locks import RunLock
 from pipeline.parallelism import Parallelism
 from pipeline.recipe import Recipe, load_recipe
 from pipeline.runs import journal
+from pipeline.runs.branching import find_origin
 from pipeline.runs.folder import RunFolder, State
 from pipeline.runs.identity import refuse_another_run, refuse_reading_own_files, settings_identity
-from pipeline.training.branching import find_origin
+from pipeline.runs.lock import RunLock
+from pipeline.runs.mirror import Mirror
 from pipeline.training.callbacks import Callback, Callbacks, Run
 from pipeline.training.stopping import Stopper
 
@@ -85,7 +85,7 @@ def _restore_from_mirror(recipe: Recipe, parallelism: Parallelism, folder: RunFo
     if not recipe.checkpoint.mirror:
         return None
     from pipeline.devices import barrier
-    from pipeline.training.distributed import join_processes
+    from pipeline.parallel.distributed import join_processes
 
     join_processes(parallelism, recipe.train.stall_minutes)
     if mirror := Mirror(recipe.checkpoint.mirror, folder) if parallelism.processes.is_main else None:

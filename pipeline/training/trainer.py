@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from pipeline.checkpoints.format import RunState
 from pipeline.data.loader import Batch
 from pipeline.data.order import stable_seed
 from pipeline.devices import all_reduce
 from pipeline.model.forward import TrainingModel
+from pipeline.parallel import Engine
 from pipeline.recipe import Recipe
+from pipeline.recipe.schedule import Schedule
+from pipeline.runs.checkpoints.format import RunState
 from pipeline.training import stability
 from pipeline.training.callbacks import Callbacks
 from pipeline.training.checkpointer import Checkpointer
-from pipeline.training.engines import Engine
 from pipeline.training.logger import Logger
-from pipeline.training.optimizers.schedule import Schedule
 from pipeline.training.sampler import Sampler
 from pipeline.training.stopping import Stopper
 from pipeline.training.validation import Validator

@@ -10,12 +10,12 @@ import torch
 
 from pipeline.data.corpus import Corpus
 from pipeline.data.loader import Batch, Loader
-from pipeline.data.tasks import Task
 from pipeline.devices import all_reduce, sum_over_processes
 from pipeline.evaluation.tasks import TaskScorer
+from pipeline.ingest.tasks import Task
 from pipeline.model.forward import TrainingModel, kernels
+from pipeline.parallel import Engine
 from pipeline.recipe import Recipe
-from pipeline.training.engines import Engine
 from pipeline.training.samples import write_samples
 
 

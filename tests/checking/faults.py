@@ -20,9 +20,9 @@ from pipeline.checking.nodes import Nodes
 from pipeline.model import loss, matmul
 from pipeline.model.matmul import flops_per_second
 from pipeline.model.weights import skeleton
+from pipeline.parallel.ddp import DdpEngine
 from pipeline.parallelism import Parallelism
 from pipeline.processes import Processes
-from pipeline.training.engines.ddp import DdpEngine
 from tests.runs_for_tests import model_config
 
 PROCESSES, FAULTY = 4, 2
@@ -69,7 +69,7 @@ def gradients_that_are_summed_and_not_averaged(patch, faulty):
     def add_up(gradients):
         return dist.all_reduce(gradients, async_op=True).get_future().then(lambda done: done.value()[0])
 
-    patch.setattr("pipeline.training.engines.ddp.DistributedDataParallel", summing)
+    patch.setattr("pipeline.parallel.ddp.DistributedDataParallel", summing)
     return whole_check()
 
 

@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 from pipeline import UserError, load_recipe
 from pipeline.checking import machine, speed, stock
 from pipeline.checking.check import check
-from pipeline.checkpoints.saving import Saver
 from pipeline.cli import app
+from pipeline.parallel import Engine
 from pipeline.parallelism import Parallelism
-from pipeline.training.engines import Engine
+from pipeline.runs.checkpoints.saving import Saver
 from pipeline.training.trainer import Trainer
 from tests.checking.faults import hurry, spoil_the_losss_gradient
 from tests.runs_for_tests import LLAMA, run_command

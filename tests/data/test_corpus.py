@@ -10,8 +10,8 @@ import pytest
 import xxhash
 
 from pipeline.data.corpus import missing, prepare
-from pipeline.data.preparation import assembly, contamination, job, parts, pieces
 from pipeline.errors import UserError
+from pipeline.ingest.preparation import assembly, contamination, job, parts, pieces
 from tests.data.corpora import byte_stream, jsonl, prepared, sentences, settings, texts_in, tokens_in, write
 
 TEXTS = sentences(400)

@@ -9,11 +9,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from pipeline import UserError
-from pipeline.data.preparation.encoder import try_engines
-from pipeline.data.tasks import Example, Task
-from pipeline.data.tokenizer import load_tokenizer, train_tokenizer
 from pipeline.evaluation import tasks as scoring
 from pipeline.evaluation.tasks import TaskScorer, evaluate_tasks
+from pipeline.ingest.preparation.encoder import try_engines
+from pipeline.ingest.tasks import Example, Task
+from pipeline.ingest.tokenizer import load_tokenizer, train_tokenizer
 from pipeline.model.loading import load_model
 from tests.runs_for_tests import pipeline_command, run_command
 

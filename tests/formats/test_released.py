@@ -47,8 +47,6 @@ def test_a_recipe_has_the_losses_that_it_had_in_the_first_release(name, project)
         "pipeline.model.loading:load_model",
         "pipeline.report.runs:write_report",
         "pipeline.report.tokens:write_inspection",
-        "pipeline.training.run:train",
-        "pipeline.training.run:TrainResult",
     ],
 )
 def test_the_first_releases_import_paths_work(path):

@@ -42,7 +42,7 @@ import contextlib, resource, psutil, torch
 from pipeline.model.forward import ForwardSettings
 from pipeline.parallelism import Parallelism
 from pipeline.training.autotune import try_sizes
-from pipeline.training.engines import EngineSpec
+from pipeline.parallel import EngineSpec
 from tests.runs_for_tests import model_config
 
 config = model_config(128, n_layer=8, n_inner=2048, activation_function="relu")

@@ -10,9 +10,9 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from pipeline.checkpoints.format import WEIGHTS, Checkpoint
 from pipeline.model.precision import accept_16_bit_weights
-from pipeline.training.engines.ddp import DdpEngine
+from pipeline.parallel.ddp import DdpEngine
+from pipeline.runs.checkpoints.format import WEIGHTS, Checkpoint
 from tests.runs_for_tests import (
     LLAMA,
     POISON,
@@ -203,7 +203,7 @@ def test_compiled_blocks_give_the_same_losses_under_an_engine(engine, reference)
 DISAGREE = """
 import os
 from pipeline import UserError
-from pipeline.training import distributed
+from pipeline.parallel import distributed
 from tests.runs_for_tests import train_here
 
 distributed._SECONDS_TO_APPEAR = 0
@@ -273,8 +273,8 @@ from pipeline.parallelism import Parallelism
 from pipeline.processes import Processes
 from pipeline.recipe import OptimizerSettings
 from pipeline.recipe.shipped import LAUNCH
-from pipeline.training.distributed import join_processes
-from pipeline.training.engines import EngineSpec, build_engine
+from pipeline.parallel.distributed import join_processes
+from pipeline.parallel import EngineSpec, build_engine
 from tests.runs_for_tests import model_config
 
 config, tokens = model_config(), torch.arange(16)[None] + Processes.from_launcher().rank

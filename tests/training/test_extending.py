@@ -11,8 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pipeline import Callback, UserError, load_recipe
-from pipeline.checkpoints.format import Checkpoint
 from pipeline.planning.plan import make_plan
+from pipeline.runs.checkpoints.format import Checkpoint
 from tests.runs_for_tests import assert_same_curve, curve, events, metrics, status, train_each, train_here
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()

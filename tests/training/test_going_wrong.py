@@ -10,9 +10,9 @@ from safetensors import SafetensorError
 from typer.testing import CliRunner
 
 from pipeline import Callback, RunFailed, UserError
-from pipeline.checkpoints.format import saved_steps
 from pipeline.cli import app
 from pipeline.console import warn_once
+from pipeline.runs.checkpoints.format import saved_steps
 from pipeline.runs.folder import RunFolder
 from pipeline.training import export
 from tests.runs_for_tests import curve, events, metrics, poisoned, run_command, status, train_here

@@ -16,9 +16,9 @@ from pipeline.devices import pick_device
 from pipeline.model.comparison import compare_with_stock
 from pipeline.model.forward import ForwardSettings
 from pipeline.model.loss import choose_head, next_token_loss
+from pipeline.optimizers.muon import working_dtype
 from pipeline.planning.memory import largest_useful_micro_batch
 from pipeline.recipe.shipped import LAUNCH
-from pipeline.training.optimizers.muon import working_dtype
 from pipeline.training.trainer import Trainer
 from tests.runs_for_tests import (
     curve,

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from pipeline.model.architectures import Role
+from pipeline.optimizers import muon
+from pipeline.parallel import ddp
 from pipeline.processes import Processes
-from pipeline.training.engines import ddp
-from pipeline.training.optimizers import muon
 from tests.runs_for_tests import run_command
 
 WATCH_DEEPSPEED = """

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from pipeline import RunFailed, UserError, evaluate, generate
-from pipeline.checkpoints.format import Checkpoint
+from pipeline.runs.checkpoints.format import Checkpoint
 from tests.runs_for_tests import curve, events, metrics, prose, status, train_here
 
 pytestmark = pytest.mark.usefixtures("project")

@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from pipeline import Callback, UserError, load_recipe
-from pipeline.checkpoints.format import Checkpoint, saved_steps
 from pipeline.cli import app
 from pipeline.evaluation.tasks import evaluate_tasks
 from pipeline.model.loading import load_model
 from pipeline.planning.plan import make_plan
+from pipeline.runs.checkpoints.format import Checkpoint, saved_steps
 from pipeline.runs.folder import RunFolder
 from pipeline.training.export import export_checkpoint
 from tests.runs_for_tests import curve, events, metrics, prose, train_here

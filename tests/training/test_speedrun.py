@@ -12,9 +12,9 @@ from pipeline import UserError, load_recipe, train
 from pipeline.cli.train import _finished
 from pipeline.model.local_attention import with_local_attention
 from pipeline.model.weights import fill, initial_weights, skeleton
+from pipeline.optimizers.optimizer import Optimizer
 from pipeline.planning.plan import make_plan
 from pipeline.recipe import OptimizerSettings
-from pipeline.training.optimizers.optimizer import Optimizer
 from tests.runs_for_tests import LLAMA, SPEEDRUN, curve, metrics, model_config, train_here
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -175,6 +175,6 @@ def test_gpt2_speedrun_validates_on_the_first_tokens_of_its_shard_as_llmc_does()
 
 
 def test_gpt2_speedrun_is_planned_without_the_network(monkeypatch):
-    monkeypatch.setattr("pipeline.data.remote.list_files", pytest.fail)
+    monkeypatch.setattr("pipeline.ingest.remote.list_files", pytest.fail)
     plan = make_plan(load_recipe("gpt2-speedrun"), 8, "h100")
     assert (plan.steps, plan.store_bytes) == (5723, 6_100_000_000)

@@ -7,8 +7,8 @@ import torch
 from typer.testing import CliRunner
 
 from pipeline import Callback, RunFailed, UserError
-from pipeline.checkpoints.format import Checkpoint, DataState, RunState, saved_steps
 from pipeline.cli import app
+from pipeline.runs.checkpoints.format import Checkpoint, DataState, RunState, saved_steps
 from pipeline.runs.folder import RunFolder
 from pipeline.training import stability
 from pipeline.training.replay import read_step

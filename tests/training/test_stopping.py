@@ -13,7 +13,7 @@ import pytest
 
 from pipeline import Callback, RunFailed, UserError
 from pipeline import locks as lock
-from pipeline.checkpoints.format import Checkpoint, saved_steps
+from pipeline.runs.checkpoints.format import Checkpoint, saved_steps
 from pipeline.runs.folder import RunFolder
 from tests.runs_for_tests import (
     Job,

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, model_validator
 
 from pipeline.recipe.schema.data import DataSettings, Source, TrainedTokenizer
+from pipeline.recipe.schema.evaluation import EvalSettings
 from pipeline.recipe.schema.model import ModelSettings
-from pipeline.recipe.schema.training import CheckpointSettings, EvalSettings, OptimizerSettings, TrainSettings
-from pipeline.recipe.values import CountOrZero, Location, Settings, Texts, as_list, name_or_import
+from pipeline.recipe.schema.training import CheckpointSettings, OptimizerSettings, TrainSettings
+from pipeline.recipe.values import CountOrZero, Decides, Location, Settings, Texts, as_list, name_or_import
 
 __all__ = [
     "CheckpointSettings",
@@ -26,9 +27,11 @@ __all__ = [
 class Recipe(Settings):
     """What to train. The launch file says where."""
 
+    decides = Decides.NOTHING
+
     run_dir: Location = "runs/default"
     """The run folder. By default `runs/` and the recipe's name."""
-    seed: CountOrZero = 0
+    seed: Annotated[CountOrZero, Decides.RUN] = 0
     """Decides the initial weights, the order of blocks, and dropout."""
     data: DataSettings
     model: ModelSettings = ModelSettings()
@@ -39,7 +42,9 @@ class Recipe(Settings):
     trackers: Texts = ["tensorboard"]
     """Any trackers that Accelerate knows, such as `tensorboard` and `wandb`."""
     callbacks: Annotated[
-        list[Annotated[str, name_or_import()]], BeforeValidator(as_list, json_schema_input_type=str | list[str])
+        list[Annotated[str, name_or_import()]],
+        BeforeValidator(as_list, json_schema_input_type=str | list[str]),
+        Decides.RESULTS,
     ] = []
     """Your own `Callback` classes, each as `module:name`."""
     license: str = "unknown"

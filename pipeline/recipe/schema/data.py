@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from pipeline.recipe.values import (
     Count,
+    Decides,
     Location,
     Locations,
     Positive,
@@ -124,9 +125,9 @@ class DataSettings(Settings):
     """The token before each document. By default the tokenizer's EOS, or else its BOS."""
     parse_special_tokens: bool = False
     """Text that spells a special token becomes that token."""
-    block_size: Count = 1024
+    block_size: Annotated[Count, Decides.RUN] = 1024
     """Tokens of context in each training example."""
-    windows: Literal["shuffled", "random"] = "shuffled"
+    windows: Annotated[Literal["shuffled", "random"], Decides.RUN] = "shuffled"
     """`shuffled` visits every block once per epoch. `random` takes windows at seeded random offsets."""
     dedup: bool = False
     """Drop exact duplicates of a document within a source."""
@@ -134,7 +135,7 @@ class DataSettings(Settings):
     """Drop documents that share a run of 13 words with these tasks, or files given as sources are."""
     skip_bad_rows: bool = False
     """Count broken rows and go on, instead of stopping at the first."""
-    cache_dir: Location | None = None
+    cache_dir: Annotated[Location | None, Decides.NOTHING] = None
     """Where token stores are kept. By default `$PIPELINE_CACHE`, else the user's cache folder."""
 
     @field_validator("validation", mode="before")

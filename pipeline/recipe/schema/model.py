@@ -6,6 +6,7 @@ from pydantic import model_validator
 
 from pipeline.recipe.values import (
     Count,
+    Decides,
     Location,
     Positive,
     Settings,
@@ -16,6 +17,8 @@ from pipeline.recipe.values import (
 
 class ModelSettings(Settings):
     """The model's architecture and shape, and where its weights start. Shared keys have GPT-2's names."""
+
+    decides = Decides.MODEL
 
     architecture: Annotated[str, name_or_import("gpt2", "llama", "qwen3")] = "gpt2"
     """`gpt2`, `llama`, `qwen3`, or your own as `module:name`. With `init_from`, that model's."""
@@ -35,37 +38,37 @@ class ModelSettings(Settings):
     """Width of the feed-forward layer. By default 4 x `n_embd` for `gpt2`, else 8/3 x, rounded up to 32."""
     n_positions: Count | None = None
     """The longest context that the model can take. By default `data.block_size`."""
-    vocab_size: Count | None = None
+    vocab_size: Annotated[Count | None, Decides.INDIRECTLY] = None
     """By default the tokenizer's. If given, it must equal that: the loss pads the vocabulary by itself."""
     activation_function: str = "gelu_pytorch_tanh"
     """Any that transformers knows. The default is `gelu_new` in one kernel for `gpt2`, else `silu`."""
-    resid_pdrop: ShareBelowOne = 0.0
+    resid_pdrop: Annotated[ShareBelowOne, Decides.RUN] = 0.0
     """Dropout on each residual branch. Only for `gpt2`."""
-    embd_pdrop: ShareBelowOne = 0.0
+    embd_pdrop: Annotated[ShareBelowOne, Decides.RUN] = 0.0
     """Dropout on the embeddings. Only for `gpt2`."""
-    attn_pdrop: ShareBelowOne = 0.0
+    attn_pdrop: Annotated[ShareBelowOne, Decides.RUN] = 0.0
     """Dropout on the attention weights."""
     layer_norm_epsilon: Positive = 1e-5
     """Added to the variance in layer norms and RMS norms."""
-    initializer_range: Positive = 0.02
+    initializer_range: Annotated[Positive, Decides.RUN] = 0.02
     """Standard deviation of the initial weights. Residual projections get this over sqrt(2 x `n_layer`)."""
-    init: Literal["normal", "local"] = "normal"
+    init: Annotated[Literal["normal", "local"], Decides.RUN] = "normal"
     """`local` starts with sinusoidal positions, and heads that attend to the last few tokens. Only for `gpt2`."""
     scale_attn_weights: bool = True
     """Divide attention scores by the square root of the head size. Only `gpt2` can do without."""
     scale_attn_by_inverse_layer_idx: bool = False
     """Also divide attention scores by the layer's number. Only for `gpt2`."""
-    reorder_and_upcast_attn: bool = False
+    reorder_and_upcast_attn: Annotated[bool, Decides.RESULTS] = False
     """Kept in the exported config, for eager attention. Training uses SDPA, whose softmax is always fp32."""
     tie_word_embeddings: bool = True
     """Share one matrix between the input embedding and the output layer."""
-    use_cache: bool = True
+    use_cache: Annotated[bool, Decides.RESULTS] = True
     """Kept in the exported config, for generation. Training never uses a cache."""
-    init_from: Location | None = None
+    init_from: Annotated[Location | None, Decides.RUN] = None
     """A run folder, model folder or Hub name whose weights and shape to start from."""
-    grow: bool = False
+    grow: Annotated[bool, Decides.INDIRECTLY] = False
     """Let `init_from` have a smaller vocabulary than the tokenizer, or fewer positions than the recipe."""
-    mask_documents: bool = False
+    mask_documents: Annotated[bool, Decides.RUN] = False
     """Restart attention and positions at each document."""
 
     @model_validator(mode="before")
@@ -101,5 +104,4 @@ class ModelSettings(Settings):
 # A new run may choose the others afresh for weights that it inherits.
 _NOT_IN_CONFIG = ("architecture", "init", "init_from", "grow", "mask_documents")
 CONFIG_KEYS = [key for key in ModelSettings.model_fields if key not in _NOT_IN_CONFIG]
-_ADJUSTABLE = ("resid_pdrop", "embd_pdrop", "attn_pdrop", "initializer_range", "use_cache", "reorder_and_upcast_attn")
-SHAPE_KEYS = [key for key in CONFIG_KEYS if key not in _ADJUSTABLE]
+SHAPE_KEYS = [key for key in CONFIG_KEYS if ModelSettings.mark(key) >= Decides.MODEL or key == "vocab_size"]

@@ -1,4 +1,4 @@
-"""The keys under `train`, `optimizer`, `checkpoint` and `eval`."""
+"""The keys under `train`, `optimizer` and `checkpoint`."""
 
 from typing import Annotated, Literal, Self
 
@@ -7,13 +7,13 @@ from pydantic import model_validator
 from pipeline.recipe.values import (
     Count,
     CountOrZero,
+    Decides,
     Location,
     NonNegative,
     Positive,
     Settings,
     Share,
     ShareBelowOne,
-    Texts,
     name_or_import,
 )
 
@@ -25,35 +25,37 @@ _OUR_OPTIMIZERS = ("adamw", "muon")
 class TrainSettings(Settings):
     """The length of the run, its batch, and how it is computed."""
 
-    steps: Count | None = None
+    decides = Decides.NOTHING
+
+    steps: Annotated[Count | None, Decides.INDIRECTLY] = None
     """Optimizer steps. 1,000 if neither this nor `tokens` is given. An override of one replaces the other."""
-    tokens: Count | None = None
+    tokens: Annotated[Count | None, Decides.INDIRECTLY] = None
     """The length in tokens, such as `10B`, rounded up to whole steps."""
-    batch_tokens: Count = 524288
+    batch_tokens: Annotated[Count, Decides.RUN] = 524288
     """Tokens per optimizer step, over all processes. A multiple of `data.block_size`."""
     micro_batch_size: Count | Literal["auto"] = "auto"
     """Blocks per forward pass in each process. It changes speed and memory, not the losses."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Decides.RESULTS] = "auto"
     """`auto` is bf16 on GPUs that have it, fp16 on older ones, and fp32 elsewhere. Updates are always fp32."""
-    compile: bool | Literal["auto"] = "auto"
+    compile: Annotated[bool | Literal["auto"], Decides.COMMUNICATION] = "auto"
     """Use `torch.compile`. `auto` does when the run is long enough to repay it."""
-    verify: bool | Literal["auto"] = "auto"
+    verify: Annotated[bool | Literal["auto"], Decides.COMMUNICATION] = "auto"
     """Compare the fast path with stock transformers at launch, and fall back if it disagrees. `auto`: on a GPU."""
     check_memory: bool = True
     """Refuse at once a run that `plan` knows can't fit. `false` tries anyway."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: Annotated[bool, Decides.COMMUNICATION] = False
     """Recompute each block's activations in the backward pass: less memory, about a third more work."""
     stop_at_step: Count | None = None
     """Save and stop after this step. The schedule is unchanged."""
     max_minutes: Positive | None = None
     """Save and stop this long after the launch."""
-    branch_from: Location | None = None
+    branch_from: Annotated[Location | None, Decides.INDIRECTLY] = None
     """Another run's checkpoint to carry on from, with a new learning rate, length, batch or mixture."""
-    max_skipped_steps: Count = 10
+    max_skipped_steps: Annotated[Count, Decides.RESULTS] = 10
     """Fail after this many steps in a row with a non-finite gradient."""
-    on_spike: Literal["warn", "skip", "rollback"] = "warn"
+    on_spike: Annotated[Literal["warn", "skip", "rollback"], Decides.RESULTS] = "warn"
     """What to do about a loss or gradient norm far outside its recent range, besides logging it."""
-    max_rollbacks: Count = 3
+    max_rollbacks: Annotated[Count, Decides.RESULTS] = 3
     """Fail when a jump in the loss needs more rollbacks than this within 1,000 steps."""
     stall_minutes: Positive = 30
     """Dump stacks and end the job when a step makes no progress for this long."""
@@ -74,7 +76,9 @@ class TrainSettings(Settings):
 class OptimizerSettings(Settings):
     """The optimizer and its learning-rate schedule."""
 
-    name: Annotated[str, name_or_import(*_OUR_OPTIMIZERS)] = "adamw"
+    decides = Decides.RUN
+
+    name: Annotated[str, name_or_import(*_OUR_OPTIMIZERS), Decides.MODEL] = "adamw"
     """`adamw`, `muon` (for the blocks' matrices, with AdamW for the rest), or your own as `module:name`."""
     lr: Positive = 6e-4
     """AdamW's peak learning rate."""
@@ -116,9 +120,11 @@ class OptimizerSettings(Settings):
 class CheckpointSettings(Settings):
     """When to save, and what to keep. A run also saves whenever it stops or finishes."""
 
+    decides = Decides.COMMUNICATION
+
     every_steps: Count | None = 1000
     """Save at multiples of this step."""
-    every_minutes: Positive | None = 30
+    every_minutes: Annotated[Positive | None, Decides.NOTHING] = 30
     """Save when the last checkpoint is this old."""
     keep: Count = 3
     """How many of the newest checkpoints to keep."""
@@ -126,26 +132,5 @@ class CheckpointSettings(Settings):
     """Save at multiples of this step, and keep those for good."""
     keep_best: bool = False
     """Also save and keep the step with the lowest `val_loss`, which `RUN:best` then names."""
-    mirror: Location | None = None
+    mirror: Annotated[Location | None, Decides.NOTHING] = None
     """An fsspec URL to copy the run to in the background. A run whose folder is empty resumes from there."""
-
-
-class EvalSettings(Settings):
-    """Validation during training. The last step always validates."""
-
-    every_steps: Count | None = 250
-    """Validate at multiples of this step."""
-    max_tokens: Count = 10_000_000
-    """The cap on the fixed subset of held-out blocks that is scored."""
-    subset: Literal["spread", "first"] = "spread"
-    """Over that cap, score blocks that are evenly spaced, or the first ones, as llm.c does."""
-    target_loss: Positive | None = None
-    """The summary records the tokens and seconds at which `val_loss` first was this or less."""
-    samples: CountOrZero = 3
-    """Texts to generate at each validation. 0 turns them off."""
-    sample_tokens: Count = 48
-    """The length of each, as far as the context allows."""
-    tasks: Texts = []
-    """Tasks to score at each validation: names such as `hellaswag`, or your own files."""
-    task_limit: Count | None = None
-    """Score only this many examples of each task."""

@@ -1,0 +1,1 @@
+"""Files to a token store: readers, tokenizers and the held-out split."""

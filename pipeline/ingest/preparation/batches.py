@@ -1,0 +1,167 @@
+"""From a part's rows to tokens, a batch at a time."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import UserError
+from pipeline.ingest.coverage import Coverage
+from pipeline.ingest.preparation import holdout, ready_ids
+from pipeline.ingest.preparation.contamination import Benchmarks
+from pipeline.ingest.preparation.encoder import Encoder, Engine
+from pipeline.ingest.preparation.parts import Part
+from pipeline.ingest.readers import BrokenRow, Row, SpanReader
+from pipeline.ingest.screening import Findings
+from pipeline.ingest.tokenizer import Tokenizer
+from pipeline.recipe.schema import Source
+
+DOCUMENT = np.dtype([("hash", holdout.HASH), ("tokens", "<u4"), ("text_bytes", "<u4")])
+
+_BATCH_BYTES = 2**21
+_MOST_COPIERS = 4
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that a worker needs to tokenize any part of one source."""
+
+    folder: Path
+    source: Source
+    tokenizer: Tokenizer
+    dtype: np.dtype
+    coverage: Coverage
+    engine: Engine
+    share: float
+    dedup: bool
+    benchmarks: Benchmarks | None
+    piece_bytes: int
+
+
+@dataclass
+class Batch:
+    rows: int = 0
+    bytes_read: int = 0
+    """Of the part, up to this batch's end."""
+    last: bool = False
+    mistake: UserError | None = None
+    """It is set aside, not raised: the rows before it are worth keeping, and may reach `max_tokens`."""
+    empty: int = 0
+    contaminated: int = 0
+    broken: list[BrokenRow] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
+    documents: np.ndarray = field(default_factory=lambda: np.empty(0, DOCUMENT))
+    tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
+
+
+def tokenized_batches(
+    task: Task, part: Part, skip: int, batch_rows: int, encoder: Encoder
+) -> Generator[Batch, None, None]:
+    """Those after the first `skip` rows. Given threads, the next batch is read while this one is tokenized."""
+    is_ids = task.source.format == "tokens"
+    finish: Callable[..., Batch] = _take_ids if is_ids else _tokenize
+    # gigatoken has threads of its own, but gives each no less than a megabyte or so of a batch.
+    at_once, scale = (min(encoder.threads, _MOST_COPIERS), 1) if is_ids else (1, 2 * encoder.threads - 1)
+    pending: deque[Future[Batch]] = deque()
+    batches = _read(task, part, skip, scale * batch_rows, scale * _BATCH_BYTES)
+    with closing(batches), ThreadPoolExecutor(at_once) as pool:
+        for batch, rows in batches:
+            if encoder.threads == 1:
+                yield finish(batch, rows, task, encoder)
+                continue
+            pending.append(pool.submit(finish, batch, rows, task, encoder))
+            if len(pending) > at_once + 1:
+                yield pending.popleft().result()
+        yield from map(Future.result, pending)
+
+
+def _read(
+    task: Task, part: Part, skip: int, batch_rows: int, batch_bytes: int
+) -> Generator[tuple[Batch, list[Any]], None, None]:
+    findings, bytes_before, reader = Findings(), 0, None
+
+    def all_rows() -> Generator[Row, None, None]:
+        nonlocal bytes_before, reader
+        for span in part.spans:
+            reader = SpanReader(span, task.source, findings)
+            rows: Iterator[Row] = reader.rows()
+            is_ids = task.source.format == "tokens"
+            yield from ready_ids.whole_documents(rows, span.file.location, task.tokenizer) if is_ids else rows
+            bytes_before += span.size
+
+    with closing(all_rows()) as rows:
+        deque(islice(rows, skip), maxlen=0)
+        findings.tallies = {}
+        while True:
+            usable = _take(rows, batch := Batch(), task, batch_rows, batch_bytes)
+            batch.findings.tallies, findings.tallies = findings.tallies, {}
+            batch.bytes_read = bytes_before + (reader.bytes_read if reader else 0)
+            yield batch, usable
+            if batch.last or batch.mistake:
+                return
+
+
+def _take(rows: Iterator[Row], batch: Batch, task: Task, batch_rows: int, batch_bytes: int) -> list[Any]:
+    """A batch's worth of rows to tokenize. The others are counted."""
+    usable, size = [], 0
+    try:
+        for row in islice(rows, batch_rows):
+            if isinstance(row, BrokenRow):
+                if not task.source.skip_bad_rows:
+                    raise row.error()
+                batch.broken.append(row)
+            elif len(row):
+                usable.append(row)
+                if (size := size + (len(row) if isinstance(row, bytes) else batch_bytes)) >= batch_bytes:
+                    break
+            else:
+                batch.empty += 1
+    except UserError as error:
+        batch.mistake = error
+    batch.rows = len(usable) + len(batch.broken) + batch.empty
+    batch.last = not batch.mistake and size < batch_bytes and batch.rows < batch_rows
+    return usable
+
+
+def _tokenize(batch: Batch, texts: list[bytes], task: Task, encoder: Encoder) -> Batch:
+    if task.benchmarks is not None:
+        clean = [text for text in texts if not task.benchmarks.overlap(text)]
+        batch.contaminated, texts = len(texts) - len(clean), clean
+    if texts:
+        encoded, start = encoder.encode(texts), np.array([task.tokenizer.start_id], task.dtype)
+        batch.documents = np.empty(len(texts), DOCUMENT)
+        batch.documents["hash"] = holdout.content_hashes(texts)
+        batch.documents["tokens"] = [len(ids) + 1 for ids in encoded]
+        # At least 1, so that bits per byte is defined however much is lost.
+        batch.documents["text_bytes"] = np.maximum(1, task.coverage.examine(texts, encoded, batch.findings))
+        arrays = [array for ids in encoded for array in (start, ids)]
+        batch.tokens = np.concatenate(arrays, dtype=task.dtype, casting="unsafe")
+    return batch
+
+
+def _take_ids(batch: Batch, blocks: list[np.ndarray], task: Task, encoder: Encoder) -> Batch:
+    """With no text to hash, a document's ids decide whether it is held out or a duplicate."""
+    for ids in blocks:  # There is one at most.
+        starts = ready_ids.document_starts(ids, task.tokenizer)
+        batch.findings.note("tokens read", 0, len(ids))
+        batch.findings.note("start tokens", len(starts) - int(ids[0] != task.tokenizer.start_id))
+        batch.findings.note("repeated ids", 0, ready_ids.repeated(ids))
+        batch.tokens, batch.documents = ids, np.zeros(len(starts), DOCUMENT)
+        batch.documents["tokens"] = np.diff(starts, append=len(ids))
+        sizes = task.tokenizer.token_bytes.take(ids, mode="wrap")  # which doesn't check them again
+        batch.documents["text_bytes"] = np.add.reduceat(sizes, starts, dtype=sizes.dtype)
+        view: Any = ids.data
+        documents = [view[start:stop] for start, stop in pairwise([*starts.tolist(), len(ids)])]
+        batch.documents["hash"] = holdout.content_hashes(documents)
+        if task.benchmarks is not None:
+            texts = task.tokenizer.backend.decode_batch(list(map(list, documents)), skip_special_tokens=True)
+            clean = [not task.benchmarks.overlap(text.encode()) for text in texts]
+            batch.contaminated, batch.tokens = clean.count(False), ids[np.repeat(clean, batch.documents["tokens"])]
+            batch.documents = batch.documents[clean]
+    return batch

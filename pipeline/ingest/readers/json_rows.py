@@ -1,0 +1,102 @@
+"""JSON: a record on each line, or records laid out in any other way, such as an array."""
+
+import json
+import re
+from collections.abc import Iterator
+from io import BufferedReader
+from itertools import takewhile
+from typing import Any
+
+import ijson
+import numpy as np
+import orjson
+
+from pipeline.errors import UserError
+from pipeline.ingest.files import InputFile
+from pipeline.ingest.readers.rows import MAX_DOCUMENT_BYTES, BrokenRow, Row, Span, no_field, too_large, wrong_encoding
+from pipeline.ingest.readers.streams import BUFFER_BYTES, characters, numbered_lines
+from pipeline.recipe.schema import Source
+
+_KINDS = {dict: "an object", list: "a list", bool: "true or false", str: "text"}
+# ijson 3.6 reads half of a surrogate pair as "?", so it is given these noncharacters instead. It also refuses NaN.
+_HALF_PAIR = "\ufdd0\ufdef\ufdd0"
+_ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f]..))", re.IGNORECASE)
+_OUTSIDE_STRINGS = re.compile(rb'(?:^\s|\w":)[^"]*')
+
+
+def holds_lines(stream: BufferedReader, file: InputFile, source: Source) -> bool:
+    """People give either extension to either layout, so the first line decides."""
+    line, newline, _ = stream.peek().decode(source.codec, "replace").lstrip().partition("\n")
+    opens = line.startswith("[") or line.rstrip() == "{" or (file.format == "json" and re.match(r"{.*[^}\s]\s*$", line))
+    return not source.records and not (opens and (newline or line.startswith("[")))
+
+
+def json_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[Row]:
+    return (_line_rows if holds_lines(stream, span.file, source) else _streamed_rows)(stream, span, source)
+
+
+def _line_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[Row]:
+    for number, line, _ in takewhile(lambda entry: entry[2], numbered_lines(stream, span, source)):
+        try:
+            try:
+                yield _row(orjson.loads(line), span, number, source)
+            except orjson.JSONDecodeError:  # Python's own parser reads what Python writes, such as NaN.
+                if line.strip():
+                    yield _row(json.loads(line.decode(), parse_constant=lambda _: None), span, number, source)
+        except UnicodeDecodeError:
+            yield BrokenRow(span, number, wrong_encoding(source))
+        except (ValueError, RecursionError) as error:
+            yield BrokenRow(span, number, f"this is not valid JSON ({getattr(error, 'msg', 'too deep')}). Fix the row")
+
+
+def _streamed_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[Row]:
+    in_array = stream.peek().decode(source.codec, "replace").lstrip().startswith("[")
+    path = ["item"] * in_array + ([source.records, "item"] if source.records else [])
+    parser = ijson.items_coro(records := ijson.sendable_list(), ".".join(path), multiple_values=True)
+    file, rest, number, unused_bytes, found = characters(stream, source), "", 1, 0, False
+    try:
+        while text := rest + (more := file.readline(BUFFER_BYTES + unused_bytes // 2 + len(rest))):
+            # A long line is cut before a quote, which is neither inside an escape nor between a key and its NaN.
+            cut = max(0, *map(text.rfind, ('{"', ',"', ', "'))) if more and not more.endswith("\n") else len(text)
+            data, rest = text[:cut].encode(errors="backslashreplace"), text[cut:]
+            if b"NaN" in data or b"Infinity" in data:
+                data = _OUTSIDE_STRINGS.sub(lambda match: re.sub(b"NaN|-?Infinity", b"null", match[0]), data)
+            if rb"\ud" in data or rb"\uD" in data:
+                data = _ESCAPE.sub(lambda match: _HALF_PAIR.encode() if match[1] else match[0], data)
+            if data:
+                parser.send(data)
+            if (unused_bytes := 0 if records else unused_bytes + len(data)) + len(rest) > MAX_DOCUMENT_BYTES:
+                raise too_large(span, number)
+            yield from (_row(record, span, number, source, _HALF_PAIR) for record in records)
+            number, found = number + text.endswith("\n"), found or bool(records)
+            records.clear()
+        parser.close()
+    except ijson.JSONError as error:
+        reason = str(error).splitlines()[0].rstrip(".")
+        problem = "the array breaks off" if "EOF" in reason else f"this is not valid JSON ({reason})"
+        raise UserError(f"{span.place(number)}: {problem}. Fix the file: rows after this can't be found.") from None
+    if source.records and not found:
+        raise UserError(f"{span.file.location} has no list of records at {source.records!r}. Check `records`.")
+
+
+def _row(record: Any, span: Span, number: int, source: Source, half_pair: str = "") -> Row:
+    value, field = record, source.field
+    for name in ([field] if field in record else field.split(".")) if isinstance(record, dict) else ():
+        if isinstance(value, dict) and name in value:
+            value = value[name]
+        elif isinstance(value, list) and name.isdecimal():
+            value = value[int(name)] if int(name) < len(value) else None
+        elif value is not None:
+            wraps = any(isinstance(inner, list | dict) for inner in record.values()) and span.file.format == "json"
+            other = ". If a field holds the records, set records" * wraps + ". To read JSON as text, set `format: text`"
+            return BrokenRow(span, number, no_field(source, record) + other * (span.file.format == "json"))
+    if isinstance(value, str) and source.format != "tokens":
+        try:
+            return (value.replace(half_pair, "\ud800") if half_pair else value).encode()
+        except UnicodeEncodeError:
+            return BrokenRow(span, number, f"half of a surrogate pair is here, or {wrong_encoding(source)}")
+    if source.format == "tokens" and isinstance(value, list) and set(map(type, value)) <= {int}:
+        return np.array(value)
+    wanted = "a list of ids" if source.format == "tokens" else "text. Check text_field, or for ids set `format: tokens`"
+    problem = f"{repr(field) if isinstance(record, dict) else 'the row'} is {_KINDS.get(type(value), 'a number')}"
+    return b"" if value is None else BrokenRow(span, number, f"{problem}, not {wanted}")

@@ -1,0 +1,91 @@
+"""What readers take and yield, and the words for what can be wrong with a row."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.console import size
+from pipeline.errors import UserError
+from pipeline.ingest.files import InputFile
+from pipeline.recipe.schema import Source
+
+MAX_DOCUMENT_BYTES = 512_000_000
+HOW_TO_SKIP = "To skip such rows, set data.skip_bad_rows=true."
+
+
+@dataclass(frozen=True)
+class Span:
+    """A range of a file's bytes. It owns the rows that begin in it."""
+
+    file: InputFile
+    start: int
+    stop: int
+
+    @classmethod
+    def whole(cls, file: InputFile) -> "Span":
+        return cls(file, 0, file.size)
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def place(self, number: int) -> str:
+        """Name the file and the line, given the line's number within the span. It reads all that comes before."""
+        if self.file.format in ("parquet", "arrow"):
+            return f"{self.file.location}, row {number:,}"
+        if self.start:
+            with Path(self.file.location).open("rb") as file:
+                while chunk := file.read(min(2**20, self.start - 1 - file.tell())):
+                    number += chunk.count(b"\n")
+        return f"{self.file.location}, line {number + bool(self.start)}"
+
+
+@dataclass(frozen=True)
+class BrokenRow:
+    """A row that can't be read, in a file whose later rows can."""
+
+    span: Span
+    number: int
+    problem: str
+
+    def description(self) -> str:
+        return f"{self.span.place(self.number)}: {self.problem}."
+
+    def error(self) -> UserError:
+        return UserError(f"{self.description()} {HOW_TO_SKIP}")
+
+
+# A document as valid UTF-8, which is empty for an empty or null one. With `format: tokens`, some ids.
+Row = bytes | np.ndarray | BrokenRow
+
+
+def checked(text: bytes, span: Span, number: int, source: Source) -> Row:
+    """`text`, which begins on line `number`, if it is valid."""
+    if len(text) > MAX_DOCUMENT_BYTES:
+        raise too_large(span, number)
+    try:
+        if not text.isascii():
+            text.decode()
+    except UnicodeDecodeError as error:
+        number += text.count(b"\n", 0, error.start) if span.file.format == "text" else 0
+        return BrokenRow(span, number, wrong_encoding(source))
+    return text
+
+
+def wrong_encoding(source: Source) -> str:
+    return f"this is not {source.encoding} text. Set the source's encoding to the file's, such as cp1252 or utf-16"
+
+
+def no_field(source: Source, fields: Iterable[str]) -> str:
+    names = ", ".join(repr(name[:40]) for name in list(fields)[:30]) or "none"
+    return (
+        f"there is no field {source.field!r} (the fields are: {names}). Set text_field (--text-field for eval) to the "
+        "one with the text, or to a path such as article.body. Ids also need `format: tokens`"
+    )
+
+
+def too_large(span: Span, number: int) -> UserError:
+    remedy = "Set split_on, separator or format" if span.file.format == "text" else "Split it"
+    return UserError(f"{span.place(number)}: a document is over the limit of {size(MAX_DOCUMENT_BYTES)}. {remedy}.")

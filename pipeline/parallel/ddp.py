@@ -1,0 +1,87 @@
+"""One process, or DDP: every process has the whole model and the whole optimizer."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedModel
+
+from pipeline.data.collator import IGNORED
+from pipeline.model import gelu
+from pipeline.model.architectures import Role
+from pipeline.model.forward import TrainingModel
+from pipeline.model.weights import Weights, fill, parameter_shapes, skeleton
+from pipeline.optimizers.muon import orthogonalize_layers, working_dtype
+from pipeline.optimizers.optimizer import Optimizer
+from pipeline.parallel.base import Engine, EngineSpec, Piece, norm_of
+from pipeline.runs.checkpoints.format import Checkpoint
+
+# torch 2.13 renames the option, and earlier versions have only this name.
+warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
+
+
+class DdpEngine(Engine):
+    def __init__(self, spec: EngineSpec, start: Weights | Checkpoint) -> None:
+        super().__init__(spec, start)
+        self.replicas = spec.parallelism.processes
+        shapes = parameter_shapes(spec.config)
+        stock = fill(
+            skeleton(spec.config.to_transformers()), lambda name: torch.empty(shapes[name], device=spec.device)
+        )
+        self.pieces = [Piece(name, p.shape, 0, p.numel(), p) for name, p in stock.named_parameters()]
+        self.load_weights(start)
+        self.optimizer = Optimizer(stock, spec.config, spec.optimizer, self._orthogonalize)
+        self._wrapped = self.model = TrainingModel(stock, spec.config, spec.forward).to(spec.device).train()
+        if self.replicas.count > 1:
+            self._wrapped = DistributedDataParallel(
+                self.model, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True
+            )
+            # DDP regroups its buckets after its first pass, which changes the order of its sums. With an empty batch
+            # for that pass, the first step after resuming has the same bits as in an unbroken run.
+            tokens = torch.zeros(spec.micro_batch_size, spec.block_size, dtype=torch.long, device=spec.device)
+            self.forward(lambda model: model.loss(model.hidden_states(tokens), tokens + IGNORED)).backward()
+            self.model.zero_grad(set_to_none=False)
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext() if last or self.replicas.count == 1 else self._wrapped.no_sync()
+
+    def gradient_norm(self) -> torch.Tensor:
+        return norm_of([p.grad for group in self.optimizer.groups for p in group["params"] if p.grad is not None])
+
+    def optimizer_step(self) -> None:
+        self.optimizer.step()
+        if self.replicas.count > 1:  # they are views of DDP's buckets, and should stay so
+            torch._foreach_zero_([piece.owner.grad for piece in self.pieces if piece.owner.grad is not None])
+        else:
+            for piece in self.pieces:
+                piece.owner.grad = None
+
+    @torch.no_grad()
+    def evaluate(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(self.model.eval() if self.model.training else self.model, *arguments)
+
+    @contextmanager
+    def whole_model(self) -> Iterator[PreTrainedModel]:
+        # A callback's own calls have other shapes than training's, and each would be compiled.
+        eager = torch.compiler.set_stance("force_eager") if self.spec.forward.compiled else nullcontext()
+        with eager, gelu.stock_kernel():
+            yield self.model.model
+        self.model.train(self.model.training)  # whichever mode a callback left it in
+
+    def _orthogonalize(self, stack: torch.Tensor, role: Role, shape: torch.Size) -> torch.Tensor:
+        """Each process does some layers and sends them to the others, in the precision that they were computed in."""
+        if self.replicas.count == 1:
+            return orthogonalize_layers(stack, role)
+        results = torch.empty_like(stack, dtype=working_dtype(stack.device))
+        if len(mine := stack[self.replicas.share(len(stack))]):
+            results[self.replicas.share(len(stack))] = orthogonalize_layers(mine, role)
+        # An all-gather, as broadcasts: with more processes than layers, one call would pad each share to a layer.
+        shares = (results[replace(self.replicas, rank=rank).share(len(stack))] for rank in range(self.replicas.count))
+        for sending in [dist.broadcast(share, rank, async_op=True) for rank, share in enumerate(shares) if len(share)]:
+            sending.wait()
+        return results

@@ -1,0 +1,97 @@
+"""The process group: joining it, and checking that all are about to train the same thing in the same place."""
+
+import atexit
+import json
+import os
+import secrets
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+
+from pipeline.data.order import stable_seed
+from pipeline.devices import barrier, from_every_process, pick_device, same_in_every_process, sum_over_processes
+from pipeline.errors import UserError
+from pipeline.model.weights import checksum
+from pipeline.parallelism import Parallelism
+from pipeline.processes import Processes
+from pipeline.runs.checkpoints.format import Checkpoint, saved_steps
+from pipeline.runs.folder import RunFolder
+from pipeline.runs.identity import Identity
+
+_SECONDS_TO_APPEAR = 20  # on a network file system
+
+
+def join_processes(parallelism: Parallelism, stall_minutes: float) -> torch.device:
+    """Returns this process's device."""
+    device, processes = pick_device(), parallelism.processes
+    if not dist.is_initialized() and (processes.count > 1 or parallelism.engine != "ddp"):
+        # The watchdog, which explains itself, should fire before a collective times out.
+        backend, timeout = "nccl" if device.type == "cuda" else "gloo", timedelta(minutes=stall_minutes + 30)
+        alone = {} if "MASTER_ADDR" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        dist.init_process_group(backend, timeout=timeout, **alone)  # type: ignore[arg-type]
+    PartialState(cpu=device.type == "cpu")  # Accelerate's view of the group, for its trackers and users' callbacks
+    torch.set_num_threads(processes.cores)
+    if dist.is_initialized() and dist.get_world_size() != processes.count:
+        raise UserError(f"The launcher started {processes.count} processes, but torch has {dist.get_world_size()}.")
+    return device
+
+
+def leave_processes() -> None:
+    """Wait for the others, so that none is still sending when this one's connections close."""
+    if dist.is_initialized():
+        barrier()
+        atexit.unregister(dist.destroy_process_group)
+        atexit.register(dist.destroy_process_group)
+
+
+def damage_to(checkpoint: Checkpoint, processes: Processes) -> str | None:
+    """What is wrong with it, if anything. Each process reads a share of its files."""
+    problem = checkpoint.damage(processes)
+    [problems] = sum_over_processes([problem is not None])
+    return problem or ("a shard doesn't match its checksum" if problems else None)
+
+
+def new_launch_id(processes: Processes) -> str:
+    """A new random name, the same in every process."""
+    return f"{int(sum_over_processes([secrets.randbits(40) * processes.is_main])[0]):x}"
+
+
+def take_main_weights(model: torch.nn.Module) -> None:
+    """Give every process the main one's weights. Where they already have them, it costs only a checksum."""
+    if dist.is_initialized() and not same_in_every_process(checksum(model.parameters())):
+        for parameter in model.parameters():
+            dist.broadcast(parameter.data, 0)
+
+
+def check_agreement(
+    run: RunFolder, identity: Identity, settings: Mapping[str, Any], processes: Processes, launch_id: str
+) -> None:
+    """`settings` may change between launches, but decide when processes communicate."""
+    if processes.count == 1:
+        return
+    marker = run.path / f".launch-{launch_id}"
+    if processes.is_main:
+        marker.touch()
+    barrier()
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while not marker.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    views = [
+        (marker.exists(), f"doesn't see the main process's {run.path}. Put run_dir on a file system that all share"),
+        (identity, "has another recipe or other data than the main process. Give every node the same ones"),
+        *((value, f"has other {name} than the main process. Give all the same") for name, value in settings.items()),
+        (saved_steps(run), f"sees other checkpoints in {run.checkpoints} than the main process does. Launch again"),
+    ]
+    try:
+        for view, problem in views:
+            seen = from_every_process(stable_seed(json.dumps(view, sort_keys=True)) % 2**52)
+            if others := [rank for rank, digest in enumerate(seen) if digest != seen[0]]:
+                raise UserError(f"Process {others[0]} {problem}.")
+    finally:
+        if processes.is_main:
+            marker.unlink()

@@ -1,0 +1,57 @@
+"""Which checkpoints a run keeps."""
+
+import secrets
+import shutil
+from pathlib import Path
+
+from pipeline.recipe import CheckpointSettings
+from pipeline.runs.checkpoints.format import RunState, checkpoint_path, saved_steps
+from pipeline.runs.folder import RunFolder
+
+# A checkpoint that has a file of this name is never removed. Milestones get one, and users may add their own.
+KEEP = "KEEP"
+# One that has this was saved while the gradient wasn't finite or the loss had jumped. It never displaces a good one.
+UNSTABLE = "UNSTABLE"
+
+
+def mark(folder: Path, state: RunState, settings: CheckpointSettings) -> None:
+    if settings.keep_every_steps and state.step and state.step % settings.keep_every_steps == 0:
+        (folder / KEEP).touch()
+    if not state.is_stable:
+        (folder / UNSTABLE).touch()
+
+
+def stable_steps(run: RunFolder) -> list[int]:
+    """Newest first."""
+    return [step for step in saved_steps(run) if not (checkpoint_path(run, step) / UNSTABLE).exists()]
+
+
+def rotate(run: RunFolder, newest: RunState, settings: CheckpointSettings) -> None:
+    kept = {newest.step, *stable_steps(run)[: settings.keep], newest.best_step if settings.keep_best else None}
+    kept |= set(saved_steps(run)[: min(2, settings.keep)])  # a jump that lasts must not leave all on one checkpoint
+    for step in saved_steps(run):
+        if step not in kept and not (checkpoint_path(run, step) / KEEP).exists():
+            remove(run, step)
+
+
+def remove(run: RunFolder, step: int) -> None:
+    old = checkpoint_path(run, step)
+    # On NFS a reader can keep it from going. The next launch tries again.
+    shutil.rmtree(old.rename(old.with_name(f".old-{step}-{secrets.token_hex(2)}")), ignore_errors=True)
+
+
+def abandon_after(run: RunFolder, step: int) -> None:
+    for later in saved_steps(run):
+        if later > step and (checkpoint_path(run, later) / KEEP).exists():
+            checkpoint_path(run, later).rename(run.checkpoints / f"abandoned-step-{later}-{secrets.token_hex(2)}")
+        elif later > step:
+            remove(run, later)
+
+
+def tidy(run: RunFolder, resumed_step: int) -> None:
+    """Remove what a killed job left half done, and set aside the damaged checkpoints that were passed over."""
+    for leftover in (*run.checkpoints.glob(".draft-*"), *run.checkpoints.glob(".old-*")):
+        shutil.rmtree(leftover, ignore_errors=True)
+    for step in saved_steps(run):
+        if step > resumed_step:
+            checkpoint_path(run, step).rename(run.checkpoints / f"damaged-step-{step}-{secrets.token_hex(2)}")

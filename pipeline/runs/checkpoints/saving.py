@@ -1,0 +1,173 @@
+"""Writes checkpoints in the background, each process its own share.
+
+Training pauses only while tensors are copied to host memory. Threads then write them into a draft folder, each leaving
+a receipt. Threads can't use collectives, so the main process's thread waits for the receipts, and then renames the
+draft. Only after that are older checkpoints removed.
+"""
+
+import shutil
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from pipeline.errors import RunFailed
+from pipeline.processes import Processes
+from pipeline.recipe import CheckpointSettings
+from pipeline.runs.checkpoints import format as checkpoint
+from pipeline.runs.checkpoints.format import Manifest, RunState, Shard, checkpoint_path, file_checksum
+from pipeline.runs.checkpoints.packing import pack
+from pipeline.runs.checkpoints.rotation import mark, rotate
+from pipeline.runs.folder import RECORD_COPY, RunFolder
+from pipeline.runs.identity import Identity
+from pipeline.storage import sync, write_text
+
+
+@dataclass(frozen=True)
+class Part:
+    """A range of one parameter's elements, for this process to write."""
+
+    parameter: str
+    shape: torch.Size
+    start: int
+    stop: int
+    tensors: dict[str, torch.Tensor]
+    """Flat, by kind: the weights, and the optimizer's state for them."""
+
+    @property
+    def is_whole(self) -> bool:
+        return self.stop - self.start == self.shape.numel()
+
+
+class Saver:
+    """`launch_id` names this launch's drafts, so that a straggler from a killed job can't write into them."""
+
+    def __init__(
+        self,
+        run: RunFolder,
+        settings: CheckpointSettings,
+        identity: Identity,
+        processes: Processes,
+        launch_id: str,
+    ) -> None:
+        self._run = run
+        self._settings = settings
+        self._identity = identity
+        self._processes = processes
+        self._launch_id = launch_id
+        self._copies: dict[str, torch.Tensor] = {}
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
+        self._abandoned = threading.Event()
+
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error:  # let a write that is under way finish, but don't wait long for a process that may be dead
+            timer = threading.Timer(5, self._abandoned.set)
+            timer.daemon = True
+            timer.start()
+        self._thread.shutdown()
+
+    def save(self, state: RunState, parts: Sequence[Part], extra: Any, wait: bool = False) -> None:
+        """`extra` is whatever else must come back. The main process's is the one that is kept."""
+        self.wait()
+        packed, tensors = pack(extra if self._processes.is_main else {})
+        copies = {}
+        for part in parts:
+            for kind, flat in part.tensors.items():
+                name, tensor = f"{kind}/{part.parameter}", flat.view(part.shape) if part.is_whole else flat
+                if wait and tensor.is_cpu:  # it stays still until it is written
+                    tensors[name] = tensor
+                    continue
+                copy = self._copies.pop(name, None)  # kept from the last save, since new pages are slow
+                if copy is None or copy.shape != tensor.shape:
+                    copy = torch.empty_like(tensor, device="cpu")
+                tensors[name] = copies[name] = copy.copy_(tensor)
+        self._copies |= copies
+        shard = Shard(
+            file=f"shard-{self._processes.rank:05}.safetensors",
+            size_bytes=0,
+            checksum="",
+            tensors=[*tensors],
+            ranges={part.parameter: (part.start, part.stop) for part in parts if not part.is_whole},
+            shapes={part.parameter: [*part.shape] for part in parts if not part.is_whole and not part.start},
+        )
+        self._writing = self._thread.submit(self._write, tensors, shard, state, packed)
+        if wait:
+            self.wait()
+
+    def check(self) -> None:
+        """Raise the error of a background write that has failed."""
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _write(self, tensors: dict[str, torch.Tensor], shard: Shard, state: RunState, extra: str) -> None:
+        final = checkpoint_path(self._run, state.step)
+        draft = final.with_name(f".draft-{state.step}-{self._launch_id}")
+        try:
+            draft.mkdir(parents=True, exist_ok=True)
+            self._write_share(tensors, shard, draft, state.step)
+            if self._processes.is_main:
+                self._commit(draft, final, state, extra)
+        except (OSError, SafetensorError) as error:
+            self._give_up(
+                draft, f"Could not write {final}: {error}. Earlier checkpoints are whole: mend that and rerun."
+            )
+
+    def _write_share(self, tensors: dict[str, torch.Tensor], shard: Shard, draft: Path, step: int) -> None:
+        for name, tensor in tensors.items():
+            if tensor.dtype == torch.float32 and not name.startswith("extra/"):
+                values = tensor.numpy()  # numpy keeps to this thread, where torch would take the cores from training
+                if not -float("inf") < values.min() <= values.max() < float("inf"):
+                    self._give_up(draft, f"{name} is not finite at step {step}, so that step was not saved.")
+        path = draft / shard.file
+        checkpoint.write_tensors(tensors, path)
+        sync(path)
+        shard = shard.model_copy(update={"size_bytes": path.stat().st_size, "checksum": file_checksum(path)})
+        write_text(path.with_suffix(".receipt"), shard.model_dump_json())
+
+    def _give_up(self, draft: Path, reason: str) -> None:
+        """Free this process's space, and tell the main process's thread not to wait."""
+        for path in draft.glob(f"*shard-{self._processes.rank:05}*"):
+            path.unlink(missing_ok=True)
+        if self._processes.is_main:
+            shutil.rmtree(draft, ignore_errors=True)
+        elif draft.is_dir():
+            write_text(draft / f"{self._processes.rank}.failure", reason)
+        raise RunFailed(reason)
+
+    def _commit(self, draft: Path, final: Path, state: RunState, extra: str) -> None:
+        while len(receipts := sorted(draft.glob("*.receipt"))) < self._processes.count:
+            for failure in draft.glob("*.failure"):
+                self._give_up(draft, failure.read_text(encoding="utf-8"))
+            if self._abandoned.wait(0.02):
+                return
+        shards = [Shard.model_validate_json(receipt.read_bytes()) for receipt in receipts]
+        manifest = Manifest(format=checkpoint.FORMAT, state=state, identity=self._identity, shards=shards, extra=extra)
+        # Read back first, so that the checksum is of what a reader will see: every field, and null for NaN.
+        manifest = Manifest.model_validate_json(manifest.model_dump_json()).sealed()
+        write_text(draft / checkpoint.MANIFEST, manifest.model_dump_json(indent=1))
+        for receipt in receipts:
+            receipt.unlink()
+        if self._run.record.exists():
+            shutil.copyfile(self._run.record, draft / RECORD_COPY)
+        mark(draft, state, self._settings)
+        if self._run.metrics.exists():
+            sync(self._run.metrics)  # a checkpoint must never be ahead of the record
+        sync(draft)
+        draft.rename(final)
+        sync(final.parent)
+        rotate(self._run, state, self._settings)

@@ -1,0 +1,122 @@
+"""`format: tokens`."""
+
+import gzip
+import io
+import struct
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+
+from pipeline.errors import UserError
+from pipeline.ingest.preparation import ready_ids
+from pipeline.ingest.readers import tokens
+from tests.data.corpora import as_zip, byte_stream, jsonl, prepared, sentences, texts_in, tokens_in, write
+
+TEXTS = sentences(200)
+IDS = np.array(byte_stream(TEXTS))
+ROWS = [byte_stream([text]) for text in TEXTS]
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(tokens, "_BLOCK_IDS", 150)
+    monkeypatch.setattr(ready_ids, "_BLOCK_IDS", 1000)
+
+
+def npy(array) -> bytes:
+    np.save(out := io.BytesIO(), array)
+    return out.getvalue()
+
+
+def parquet(**columns) -> bytes:
+    pyarrow.parquet.write_table(pa.table(columns), out := io.BytesIO(), row_group_size=70)
+    return out.getvalue()
+
+
+def llmc(magic: int, version: int, dtype: str) -> bytes:
+    return struct.pack("<256i", magic, version, len(IDS), *[0] * 253) + IDS.astype(dtype).tobytes()
+
+
+def megatron(dtype: str, code: int) -> dict[str, bytes]:
+    sizes = np.array(list(map(len, ROWS)), "<i4")
+    pointers = (np.cumsum(sizes, dtype="<i8") - sizes) * np.dtype(dtype).itemsize
+    header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, code, len(ROWS), len(ROWS) + 1)
+    index = header + sizes.tobytes() + pointers.tobytes() + np.arange(len(ROWS) + 1, dtype="<i8").tobytes()
+    return {"a.bin": IDS.astype(dtype).tobytes(), "a.idx": index}
+
+
+def taken(files: dict[str, bytes], keys: dict | None = None, **data):
+    for name, content in files.items():
+        write(f"ids/{name}", content)
+    return prepared({"files": "ids", "format": "tokens", **(keys or {})}, **data)
+
+
+LAYOUTS = {
+    "nanoGPT": ({"a.bin": IDS.astype("<u2").tobytes()}, {}),
+    "raw and wide": ({"a.bin.gz": gzip.compress(IDS.astype("<u4").tobytes())}, {"dtype": "uint32"}),
+    "llm.c": ({"a.bin": llmc(20240520, 1, "<u2")}, {}),
+    "llm.c for Llama": ({"a.bin": llmc(20240801, 7, "<u4")}, {}),
+    "npy": ({"a.npy": npy(IDS.astype(">i4"))}, {}),
+    "npy in rows": ({"a.npy": npy(IDS.reshape(1, -1))}, {}),
+    "Megatron": (megatron("<u2", 8), {}),
+    "Megatron, wide": (megatron("<i4", 4), {}),
+    "Parquet": ({"a.parquet": parquet(input_ids=[*ROWS, None])}, {}),
+    "JSON Lines": ({"a.jsonl": jsonl([[], *ROWS], "ids")}, {"text_field": "ids"}),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_ids_give_the_stream_that_their_text_gives(layout):
+    stream = taken(*LAYOUTS[layout]).train
+    assert tokens_in(stream.path).tolist() == IDS.tolist()
+    assert (stream.documents, stream.text_bytes) == (200, len("".join(TEXTS).encode()))
+
+
+@pytest.mark.parametrize(
+    ("files", "keys", "message"),
+    [
+        ({"a.npy": npy([256, 257])}, {}, "the id 257, which is outside the vocabulary of 257"),
+        ({"a.parquet": parquet(input_ids=[[1, -100]])}, {}, "the id -100"),
+        ({"a.parquet": parquet(input_ids=[[1, None]])}, {}, "the id nan"),
+        ({"a.parquet": parquet(body=TEXTS)}, {"text_field": "body"}, "holds string"),
+        ({"a.jsonl": jsonl([[1.5]], "input_ids")}, {}, "not a list of ids"),
+        ({"a.npy": npy([1.0])}, {}, "holds float64"),
+        ({"a.npy": npy(np.ones((2, 3), int).T)}, {}, "Fortran order"),
+        ({"a.npy": npy(IDS)}, {"dtype": "uint16"}, "holds int64, not uint16"),
+        ({"a.npy": npy(IDS)[:-8]}, {}, "truncated"),
+        ({"a.npy": npy(IDS)[:20]}, {}, "truncated"),
+        ({"a.bin": llmc(20240520, 1, "<u2")[:-2]}, {}, "truncated"),
+        (megatron("<u2", 8) | {"a.bin": b"\1\0"}, {}, "truncated"),
+        ({"a.bin": b"\1\0\1"}, {}, "ends inside an id"),
+        ({"a.bin": IDS.astype("<u4").tobytes()}, {}, "wider dtype"),
+        ({"a.npz": as_zip({"a.npy": npy(IDS)})}, {}, "is a zip archive"),
+        ({"a.safetensors": b'\2\0\0\0\0\0\0\0{"'}, {}, "file of tensors"),
+        ({"a.txt": b"These are words, and not ids."}, {}, "is text, not ids"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_ids_that_cannot_be_right_are_refused(files, keys, message):
+    with pytest.raises(UserError, match=message):
+        taken(files, keys)
+
+
+def test_documents_of_ids_are_held_out_and_dropped_whole():
+    files = {"a.npy": npy(np.concatenate([IDS, IDS]))}
+    source = taken(files, validation=0.2, dedup=True, decontaminate=write("exam.txt", TEXTS[0].encode()))
+    assert sorted(texts_in(source.train.path) + texts_in(source.validation.path)) == sorted(TEXTS[1:])
+    assert 20 < source.validation.documents < 60
+    assert texts_in(taken(files, {"max_tokens": len(ROWS[0]) + 1}).train.path) == TEXTS[:2]
+
+
+def test_padding_is_pointed_out(capsys):
+    taken({"a.npy": npy(IDS)})
+    assert "warning" not in capsys.readouterr().err
+    taken({"a.parquet": parquet(input_ids=[row + [0] * (200 - len(row)) for row in ROWS])})
+    assert "long runs of one id" in capsys.readouterr().err
+
+
+def test_ids_with_no_start_token_are_taken_as_they_are_with_a_warning(capsys):
+    assert tokens_in(taken({"a.npy": npy([5, 6, 7])}).train.path).tolist() == [5, 6, 7]
+    assert "none of the ids is the start token" in capsys.readouterr().err

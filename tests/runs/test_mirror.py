@@ -1,0 +1,279 @@
+"""On a folder, and on a real S3 server where the store makes a difference."""
+
+import os
+import random
+import shutil
+import threading
+import time
+import uuid
+from pathlib import Path
+
+import fsspec
+import pytest
+
+from pipeline.errors import RunFailed, UserError
+from pipeline.runs import mirror
+from pipeline.runs.folder import RunFolder
+from pipeline.runs.mirror import RECEIPT, Mirror
+from tests.runs.s3_server import Relay, client_settings, find_weed, running_server
+from tests.runs_for_tests import curve, events, train_here
+
+S3 = pytest.param("s3", marks=pytest.mark.slow)
+on_s3 = pytest.mark.parametrize("url", [S3], indirect=True)
+on_both = pytest.mark.parametrize("url", ["folder", S3], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def server():
+    if not find_weed():
+        required = os.environ.get("CI") == "true" and shutil.which("micromamba")
+        (pytest.fail if required else pytest.skip)("no weed: micromamba create -p .seaweedfs -c conda-forge seaweedfs")
+    with running_server() as port:
+        yield port
+
+
+@pytest.fixture
+def relay(server, monkeypatch):
+    with Relay(server) as relay:
+        monkeypatch.setitem(fsspec.config.conf, "s3", client_settings(relay.server_address[1]))
+        monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+        yield relay
+        relay.shutdown()
+
+
+@pytest.fixture
+def url(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(mirror, "RETRY_SECONDS", (0.05, 0.05))
+    if getattr(request, "param", "folder") == "folder":
+        return f"{tmp_path}/far [away]"
+    request.getfixturevalue("relay")
+    return f"s3://runs/{uuid.uuid4().hex} [1]"
+
+
+def begin(name="run", id="first", seed=0):
+    Path(name, "setup").mkdir(parents=True)
+    Path(name, "setup/config.json").write_text("{}")
+    record = {"format": 1, "id": id, "identity": {"seed": seed}, "corpus": {}, "branched_from": None}
+    RunFolder(Path(name)).write_record(record)
+
+
+def save(step, name="run", keep=False, size=1000):
+    with Path(name, "metrics.jsonl").open("a") as file:
+        file.write(f'{{"step": {step}}}\n')
+    draft = Path(name, "checkpoints/.draft")
+    (draft / "inner").mkdir(parents=True)
+    for file in ("a.bin", "inner/b.bin", *["KEEP"] * keep):
+        (draft / file).write_bytes(random.Random(f"{name}{step}{file}").randbytes(size))
+    draft.rename(draft.with_name(f"step-{step}"))
+
+
+def copy(url, name="run"):
+    copier = Mirror(url, RunFolder(Path(name)))
+    copier.sync()
+    return copier.close()
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def far(url):
+    return fsspec.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
+
+
+def mirrored(url):
+    fs, root = far(url)
+    return {path.removeprefix(f"{root}/"): fs.cat_file(path) for path in fs.find(root)}
+
+
+def steps(url):
+    return sorted(int(name.split("/")[1][5:]) for name in mirrored(url) if name.endswith("/a.bin"))
+
+
+@on_both
+def test_a_run_goes_on_from_its_mirror_with_the_same_losses_and_its_model_comes_back(url, project):
+    mirrored_run = f"checkpoint.mirror='{url}'"
+    train_here("run_dir=unbroken")
+    train_here(mirrored_run, "train.stop_at_step=8", "trackers=tensorboard")
+    assert Mirror(url, "copy").restore() == 8
+    assert contents("copy") == contents("run")
+    shutil.rmtree("run")
+    fs, root = far(url)
+    fs.pipe_file(f"{root}/run.json", b"{")  # which costs no run here either
+
+    train_here(mirrored_run)
+    assert events("start")[-1]["step"] == 8 and curve() == curve("unbroken")
+    assert Mirror(url, "again").restore() == 20
+    assert RunFolder(Path("again")).is_finished and contents("again/model") == contents("run/model")
+
+
+@on_both
+def test_rotation_reaches_the_mirror_and_a_restored_run_leaves_its_milestones(url):
+    begin()
+    for step in (1, 2, 3, 4):
+        save(step, keep=step == 1)
+    assert copy(url)
+    shutil.rmtree("run/checkpoints/step-2")
+    assert copy(url) and steps(url) == [1, 3, 4]
+
+    assert Mirror(url, "new").restore() == 4
+    assert copy(url, "new") and steps(url) == [1, 3, 4]
+    assert sorted(path.name for path in Path("new/checkpoints").iterdir()) == ["step-3", "step-4"]
+    save(5, "new")
+    shutil.rmtree("new/checkpoints/step-4")
+    assert copy(url, "new") and steps(url) == [1, 3, 5]
+
+
+@pytest.mark.parametrize("damage", ["receipt", "lost", "flipped"])
+@on_both
+def test_a_checkpoint_that_is_not_whole_is_never_used_and_is_replaced(url, damage):
+    begin(), save(1), save(2), copy(url)
+    fs, root = far(url)
+    if damage == "flipped":
+        fs.pipe_file(f"{root}/checkpoints/step-2/a.bin", bytes(1000))
+    else:
+        fs.rm_file(f"{root}/checkpoints/step-2/{RECEIPT if damage == 'receipt' else 'a.bin'}")
+    copier = Mirror(url, "new")
+    assert copier.restore() == 1
+    assert [path.name for path in Path("new/checkpoints").iterdir()] == ["step-1"]
+    save(2, "new")
+    copier.sync()
+    assert copier.close() and Mirror(url, "third").restore() == 2
+    assert contents("third/checkpoints/step-2") == contents("new/checkpoints/step-2")
+
+
+def test_a_mirror_with_only_damaged_checkpoints_never_starts_the_run_afresh(url):
+    begin(), save(1), copy(url)
+    fs, root = far(url)
+    fs.pipe_file(f"{root}/checkpoints/step-1/a.bin", b"")
+    for _ in range(2):
+        with pytest.raises(UserError, match=r"Every checkpoint in .* is damaged"):
+            Mirror(url, "new").restore()
+    assert contents("new") == {}
+
+
+@on_both
+def test_another_runs_mirror_is_never_overwritten(url):
+    begin(), save(1), copy(url)
+    before = mirrored(url)
+    with pytest.raises(UserError, match="holds a different run: seed was 0 and is now 1"):
+        Mirror(url, "empty").restore({"seed": 1})
+    begin("twin", id="second"), save(5, "twin")
+    with pytest.raises(UserError, match="holds another run"):
+        Mirror(url, "twin").restore()
+    assert not copy(url, "twin")
+    assert mirrored(url) == before and not Path("empty").exists()
+
+
+def test_other_peoples_files_are_safe_on_both_sides(url):
+    begin("theirs"), save(1, "theirs"), copy(url, "theirs")
+    Path("run").mkdir()
+    Path("run/recipe.yaml").write_text("mine")
+    with pytest.raises(UserError, match="not a run folder"):
+        Mirror(url, "run").restore()
+    fs, root = far(url)
+    fs.rm_file(f"{root}/run.json")
+    with pytest.raises(UserError, match="not a run's mirror"):
+        Mirror(url, "new").restore()
+
+
+def test_a_run_that_was_lost_before_its_first_checkpoint_starts_again(url):
+    begin(), copy(url)
+    assert Mirror(url, "new").restore({"seed": 0}) is None
+    begin("new", id="second"), save(1, "new")
+    assert copy(url, "new") and steps(url) == [1]
+
+
+def test_a_folder_that_is_behind_its_mirror_leaves_it_alone_and_is_brought_forward(url):
+    begin(), save(1)
+    shutil.copytree("run", "stale")
+    save(2), copy(url)
+    before = mirrored(url)
+    assert not copy(url, "stale") and mirrored(url) == before
+    assert Mirror(url, "stale").restore() == 2
+    assert contents("stale") == contents("run")
+
+
+@pytest.mark.parametrize("hard_links", [True, False])
+def test_a_checkpoint_may_be_rotated_away_while_it_is_copied(url, hard_links, monkeypatch):
+    begin(), save(1)
+    upload, first, finished = mirror._Store.upload, threading.Lock(), []
+
+    def rotating(store, source, name):
+        if "step-1" in name and first.acquire(blocking=False):
+            save(2)
+            shutil.rmtree("run/checkpoints/step-1")
+        if "step-2" in name and not finished:
+            finished.append(store.receipt("checkpoints/step-1") is not None)
+        upload(store, source, name)
+
+    def unsupported(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(mirror._Store, "upload", rotating)
+    if not hard_links:
+        monkeypatch.setattr(Path, "hardlink_to", unsupported)
+    copier = Mirror(url, "run")
+    copier.sync()
+    wait_until(first.locked), wait_until(Path("run/checkpoints/step-2").exists)
+    assert copier.close() and steps(url) == [2]
+    assert finished[0] == hard_links
+    assert not list(Path("run").glob(".*"))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@on_s3
+def test_an_outage_in_mid_copy_leaves_the_last_whole_checkpoint_and_is_made_up_for(url, relay, capsys):
+    begin(), save(1), copy(url)
+    save(2, size=2**20)
+    shutil.rmtree("run/checkpoints/step-1")
+    relay.bytes_left = 2**19
+    assert not copy(url)
+    relay.bytes_left = float("inf")
+    assert Mirror(url, "meanwhile").restore() == 1
+
+    relay.bytes_left, copier = 0, Mirror(url, "run")
+    capsys.readouterr()
+    copier.sync()
+    wait_until(lambda: "Can't copy to s3://runs/" in capsys.readouterr().err)
+    relay.bytes_left = float("inf")
+    wait_until(lambda: "works again" in capsys.readouterr().err)
+    assert steps(url) == [2] and copier.close()
+
+
+@on_s3
+def test_an_unreachable_store_stops_only_a_run_that_would_start_afresh(url, relay):
+    begin(), save(1), copy(url)
+    relay.bytes_left = 0
+    assert Mirror(url, "run").restore() is None
+    with pytest.raises(RunFailed, match="has no checkpoint, and the mirror may have one"):
+        Mirror(url, "new").restore()
+
+
+@on_s3
+def test_a_wrong_key_is_not_taken_for_an_empty_mirror(url, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf["s3"], "secret", "wrong")
+    with pytest.raises(RunFailed, match="PermissionError"):
+        Mirror(url, "run").restore()
+
+
+def test_a_store_that_hangs_holds_up_neither_sync_nor_close(monkeypatch):
+    begin(), save(1)
+    released = threading.Event()
+    monkeypatch.setattr(mirror._Store, "entries", lambda *_: released.wait() and 1 / 0)
+    copier = Mirror("far", "run")
+    copier.sync(), copier.sync()
+    assert not copier.close(timeout_seconds=0.1)
+    released.set()
+
+
+@pytest.mark.parametrize(("url", "message"), [("s4://me:secret@b/x", "s4://b/x can't be used"), ("run/x", "overlaps")])
+def test_a_url_that_cannot_work_is_refused_at_once(url, message):
+    with pytest.raises(UserError, match=message):
+        Mirror(url, "run")
