@@ -11,8 +11,8 @@ from typer.core import TyperCommand
 
 from pipeline.cli.arguments import AsJson, ModelName, print_json
 from pipeline.console import say
+from pipeline.display import condensed, table
 from pipeline.errors import UserError
-from pipeline.evaluation.display import condensed, table
 from pipeline.processes import Processes
 
 if TYPE_CHECKING:

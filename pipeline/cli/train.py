@@ -8,7 +8,7 @@ import typer
 
 from pipeline.cli.arguments import AsJson, Overrides, RecipeName, print_json
 from pipeline.console import duration, perplexity
-from pipeline.evaluation.display import printable, task_scores
+from pipeline.display import printable, task_scores
 from pipeline.processes import Processes
 
 if TYPE_CHECKING:

@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 
+from pipeline.retrying import attempts
+
 # A job that saved at the last moment has only seconds left, so a question gets less patience than the requeue.
-_QUERY_WAITS = (0, 1, 2)
+_QUERY_WAITS = (1, 2)
 _QUERY_TIMEOUT_SECONDS = 10
-_REQUEUE_WAITS = (0, 1, 2, 4, 8, 15, 30, 60, 60)
+_REQUEUE_WAITS = (1, 2, 4, 8, 15, 30, 60, 60)
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,7 @@ def job_state(job_id: str) -> JobState | None:
     # SQUEUE_PARTITION and its kin, from the user's profile, would filter this very job out.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     query = ["squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--Format=PreemptTime,EndTime,RestartCnt"]
-    for seconds in _QUERY_WAITS:
-        time.sleep(seconds)
+    for _ in attempts(_QUERY_WAITS):
         try:
             answer = subprocess.check_output(
                 query, text=True, env=environment | {"SLURM_TIME_FORMAT": "%s"}, timeout=_QUERY_TIMEOUT_SECONDS
@@ -48,8 +48,7 @@ def _time(field: str) -> int | None:
 def requeue(job_id: str, even_if_ended: bool = False) -> bool:
     """Whether Slurm agreed. A job that was cancelled a moment ago stays so, unless `even_if_ended`."""
     command = ["scontrol", "requeue", *([] if even_if_ended else ["incomplete"]), job_id]
-    for seconds in _REQUEUE_WAITS:
-        time.sleep(seconds)
+    for _ in attempts(_REQUEUE_WAITS):
         done = subprocess.run(command, stderr=subprocess.PIPE, text=True)
         sys.stderr.write(done.stderr)
         if not done.returncode:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from plotly.offline import get_plotlyjs
 
+from pipeline.display import table
 from pipeline.report.charts import Chart, Trace, colour
 from pipeline.report.forecast import LadderResult, Size
 from pipeline.report.page import write_page
@@ -20,11 +21,8 @@ _LOSS_AXIS = {"title": {"text": "final validation loss", "standoff": 6}}
 
 
 def as_text(result: LadderResult) -> str:
-    rows = _table(result)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
     total = f"The rungs take {100 * result.spent:.3g}% of the recipe's FLOPs."
-    return "\n".join([*lines, "", *([] if result.forecast else [total]), *result.in_words()])
+    return "\n".join([table(_table(result)), "", *([] if result.forecast else [total]), *result.in_words()])
 
 
 def write_ladder(result: LadderResult, law: Law | None) -> None:

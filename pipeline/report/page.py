@@ -6,8 +6,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from pipeline.console import duration
+from pipeline.display import condensed, printable
 from pipeline.errors import UserError
-from pipeline.evaluation.display import condensed, printable
 from pipeline.storage import write_text
 
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from pipeline.evaluation.display import one_line, table
+from pipeline.display import one_line, table
 from pipeline.report.comparison import Comparison, Figure, Group
 from pipeline.report.history import History
 

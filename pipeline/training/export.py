@@ -17,8 +17,8 @@ from transformers import GenerationConfig
 
 from pipeline.console import perplexity
 from pipeline.devices import device_name, peak_memory_bytes
+from pipeline.display import task_scores
 from pipeline.errors import RunFailed, UserError
-from pipeline.evaluation.display import task_scores
 from pipeline.ingest.tokenizer import Tokenizer, load_tokenizer
 from pipeline.model.config import ModelConfig, build_config, read_config
 from pipeline.model.location import is_hub_name

@@ -9,7 +9,7 @@ from typing import Any
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 
 from pipeline.console import Progress, duration, perplexity, say
-from pipeline.evaluation.display import task_scores
+from pipeline.display import task_scores
 from pipeline.processes import Processes
 from pipeline.recipe import Recipe
 from pipeline.runs import journal

@@ -91,8 +91,8 @@ def in_a_job(project, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_JOB_NODELIST", "node1")
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(controller, "_QUERY_WAITS", (0, 0, 0))
-    monkeypatch.setattr(controller, "_REQUEUE_WAITS", (0, 0, 0))
+    monkeypatch.setattr(controller, "_QUERY_WAITS", (0, 0))
+    monkeypatch.setattr(controller, "_REQUEUE_WAITS", (0, 0))
     return lambda name, text: write_program(name, text, monkeypatch)
 
 

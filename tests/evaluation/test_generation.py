@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pipeline import UserError, generate
 from pipeline.cli import models
-from pipeline.evaluation.display import condensed
+from pipeline.display import condensed
 from pipeline.evaluation.generation import sample_each
 from pipeline.model.loading import load_model
 

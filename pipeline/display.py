@@ -1,4 +1,4 @@
-"""Text from users and models, made safe to show: control characters are spelled out, not obeyed."""
+"""Tables, and text from users and models made safe to show: control characters are spelled out, not obeyed."""
 
 import re
 from collections.abc import Mapping, Sequence
