@@ -83,8 +83,10 @@ def prepare(data: DataSettings, record: dict[str, Any] | None = None) -> Corpus:
         outcome = recorded.get(wanted.name) or request.job(entry, tokenizer).run()
         _report(wanted, outcome)
         folder = request.cache.stores / outcome.store
-        first = TokenStream(folder / "train", tokenizer.vocab_size)
-        held_out = TokenStream(folder / "validation", tokenizer.vocab_size) if wanted.share else None
+        first = TokenStream(folder / "train", tokenizer.vocab_size, tokenizer.start_id)
+        held_out = (
+            TokenStream(folder / "validation", tokenizer.vocab_size, tokenizer.start_id) if wanted.share else None
+        )
         train, validation = (first, held_out) if wanted.trains else (None, first)
         sources.append(PreparedSource(wanted.name, wanted.weight, train, validation, outcome, wanted.key(tokenizer)))
     return Corpus(tokenizer, tuple(sources), _tokenizer_settings(data))

@@ -23,10 +23,15 @@ _SLOW_READ_SECONDS = 2e-4
 
 
 class Batch(NamedTuple):
-    """Both are `[rows, block_size]`, and the labels are already shifted."""
+    """All are int64, and all but `sources` are `[rows, block_size]`."""
 
     input_ids: torch.Tensor
     labels: torch.Tensor
+    """Already shifted. -100 where there is nothing to predict."""
+    positions: torch.Tensor
+    """Counted from each document's start, and from each row's."""
+    sources: torch.Tensor
+    """`[rows]`: each row's place among the streams that were read. Rows without labels have 0."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Loader:
 
         def read(start: int, readers: ThreadPoolExecutor) -> Batch:
             places = order.blocks(start, start + blocks, self.processes.share(blocks))
-            return self._read([(streams[source], offset) for source, offset in places], self.passes(blocks), readers)
+            return self._read(streams, places, self.passes(blocks), readers)
 
         return map(self._split, _one_ahead(read, positions))
 
@@ -61,13 +66,15 @@ class Loader:
         mine, size = offsets[self.processes.share(len(offsets))], self.micro_batch_size
 
         def read(index: int, readers: ThreadPoolExecutor) -> Batch:
-            return self._read([(stream, offset) for offset in mine[index * size : (index + 1) * size]], 1, readers)
+            return self._read([stream], [(0, offset) for offset in mine[index * size : (index + 1) * size]], 1, readers)
 
         return (self._split(batch)[0] for batch in _one_ahead(read, range(self.passes(len(offsets)))))
 
-    def _read(self, places: list[tuple[TokenStream, int]], passes: int, readers: ThreadPoolExecutor) -> Batch:
-        def read_block(place: tuple[TokenStream, int]) -> np.ndarray:
-            stream, offset = place
+    def _read(
+        self, streams: Sequence[TokenStream], places: list[tuple[int, int]], passes: int, readers: ThreadPoolExecutor
+    ) -> Batch:
+        def read_block(place: tuple[int, int]) -> np.ndarray:
+            stream, offset = streams[place[0]], place[1]
             return stream.read(offset, min(offset + self.block_size + 1, len(stream)))
 
         blocks: list[np.ndarray] = []
@@ -81,10 +88,14 @@ class Loader:
             blocks.append(read_block(place))
         blocks += [np.zeros(1, np.int64)] * (passes * self.micro_batch_size - len(blocks))
         collated = ShiftCollator()([{"input_ids": block} for block in blocks])
-        batch = Batch(collated["input_ids"], collated["labels"])
-        if missing := self.block_size - batch.labels.shape[1]:
+        inputs, labels = collated["input_ids"], collated["labels"]
+        if missing := self.block_size - labels.shape[1]:
             pad = torch.nn.functional.pad
-            batch = Batch(pad(batch.input_ids, (0, missing)), pad(batch.labels, (0, missing), value=IGNORED))
+            inputs, labels = pad(inputs, (0, missing)), pad(labels, (0, missing), value=IGNORED)
+        columns = np.arange(self.block_size)
+        starts = np.maximum.accumulate(np.where(inputs.numpy() == streams[0].start_id, columns, 0), axis=1)
+        sources = [source for source, _ in places] + [0] * (len(blocks) - len(places))
+        batch = Batch(inputs, labels, torch.from_numpy(columns - starts), torch.tensor(sources))
         if self.device.type != "cuda":
             return batch
         with torch.cuda.device(self.device):  # a new thread starts on GPU 0
@@ -92,8 +103,8 @@ class Loader:
 
     def _split(self, batch: Batch) -> list[Batch]:
         pinned = self.device.type == "cuda"
-        inputs, labels = (tensor.to(self.device, non_blocking=pinned).split(self.micro_batch_size) for tensor in batch)
-        return list(map(Batch, inputs, labels))
+        parts = (tensor.to(self.device, non_blocking=pinned).split(self.micro_batch_size) for tensor in batch)
+        return list(map(Batch, *parts))
 
 
 def _one_ahead(read: Callable[[int, ThreadPoolExecutor], Batch], keys: Iterable[int]) -> Iterator[Batch]:

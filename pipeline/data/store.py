@@ -36,6 +36,10 @@ _WANTED_DESCRIPTORS = 16384
 _QUICK_DIGEST_BYTES = 2**28
 
 
+class UnreadableTokens(UserError):
+    """A store is gone or damaged, or its disk has failed."""
+
+
 def token_dtype(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
 
@@ -151,7 +155,8 @@ class TokenStream:
     `vocab_size` lets a stream that has no checksums notice the flipped bits that make an impossible token.
     """
 
-    def __init__(self, path: str | Path, vocab_size: int | None = None) -> None:
+    def __init__(self, path: str | Path, vocab_size: int | None = None, start_id: int | None = None) -> None:
+        self.start_id = start_id
         self.path = Path(path).absolute()
         try:
             manifest = read_versioned(self.path / MANIFEST, FORMAT)
@@ -190,16 +195,19 @@ class TokenStream:
         starts = self._starts
         if not 0 <= start <= stop <= starts[-1]:
             raise IndexError(f"tokens {start} to {stop} are not within a stream of {len(self)}")
-        if self._digest_is_due:
-            self._require_digest()
         tokens = np.empty(stop - start, self.dtype)
         position = start
-        while position < stop:
-            shard = bisect_right(starts, position) - 1
-            count = min(stop - position, starts[shard + 1] - position, 2**24)
-            done = position - start
-            tokens[done : done + count] = self._read_shard(shard, position - starts[shard], count)
-            position += count
+        try:
+            if self._digest_is_due:
+                self._require_digest()
+            while position < stop:
+                shard = bisect_right(starts, position) - 1
+                count = min(stop - position, starts[shard + 1] - position, 2**24)
+                done = position - start
+                tokens[done : done + count] = self._read_shard(shard, position - starts[shard], count)
+                position += count
+        except OSError as error:
+            raise UnreadableTokens(f"The tokens in {self.path} can't be read: {error.strerror}.") from error
         return tokens
 
     def add_checksums(self) -> None:
@@ -250,5 +258,6 @@ class TokenStream:
         if found != expected:
             raise self._damaged(path, f"has {found:,} bytes instead of {expected:,}")
 
-    def _damaged(self, file: str | Path, problem: str) -> UserError:
-        return UserError(f"{file} {problem}. Copy the store again, or delete {self.path.parent} to prepare it afresh.")
+    def _damaged(self, file: str | Path, problem: str) -> UnreadableTokens:
+        advice = f"Copy the store again, or delete {self.path.parent} to prepare it afresh."
+        return UnreadableTokens(f"{file} {problem}. {advice}")
