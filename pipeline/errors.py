@@ -1,4 +1,4 @@
-"""The two failures that the command line reports as one message, with no traceback."""
+"""The failures that the command line reports as one message, with no traceback."""
 
 
 class UserError(Exception):
@@ -11,6 +11,10 @@ class MissingFiles(UserError):
 
 class RunFailed(Exception):
     """Work that began properly could not go on: divergence, a full disk, a lost process. Exit code 1."""
+
+
+class Diverged(RunFailed):
+    """The loss, gradient or weights blew up. The same run would do so again, so nothing retries it."""
 
 
 def describe_error(error: Exception) -> str:
