@@ -4,6 +4,7 @@ import json
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -20,26 +21,46 @@ from pipeline.storage import write_json, write_text
 
 START_TOKEN = "<|endoftext|>"
 
-_OURS = "clm_pipeline_format"  # Marks a saved folder that can be loaded without importing transformers.
-_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+_CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+# Our own keys in tokenizer_config.json. The first marks a folder that can be loaded without importing transformers.
+_FORMAT, _RULES = "clm_pipeline_format", "clm_pipeline"
+_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+_OPTIONS = ("chat_template", "padding_side", "truncation_side", "clean_up_tokenization_spaces")
+_KEPT = (*_ROLES, *_OPTIONS, "additional_special_tokens", "extra_special_tokens")
 _CHOICES = "Give a Hub name, a folder that holds a tokenizer, a tokenizer.json, or `bytes`"
 _CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
-COMPANION_FILES = (*_CONFIGS, "tokenizer.json", "vocab.json", "merges.txt")
+COMPANION_FILES = (*_CONFIGS, "tokenizer.json", "vocab.json", "merges.txt", "chat_template.jinja")
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Tokenizer:
-    """Text to ids and nothing else: no special token is added, and by default none is recognised in the text."""
+    """Text to ids and nothing else: no special token is added, and by default none is recognised in the text.
 
-    def __init__(self, spec: str, roles: dict[str, str], parses_special_tokens: bool = False) -> None:
-        """`spec` is a tokenizer.json. `roles` maps `eos_token`, which is the start token, and the like to tokens."""
-        self.spec = spec
-        self._roles = roles
-        self.parses_special_tokens = parses_special_tokens
+    Saved, it is an ordinary transformers tokenizer again, which does both.
+    """
+
+    spec: str
+    """A tokenizer.json, without its post-processor."""
+    config: dict[str, Any]
+    """Its fields of tokenizer_config.json, such as `eos_token` and `chat_template`."""
+    start_token: str
+    """What comes before each document."""
+    end_token: str | None = None
+    """What comes after each. None where the next one's start token ends it, as for GPT-2."""
+    parses_special_tokens: bool = False
+    post_processor: dict[str, Any] | None = None
+    """As in tokenizer.json: what transformers puts around a text."""
 
     def __getstate__(self) -> dict[str, Any]:
         """With the small facts, so that a worker need not load the vocabulary for them."""
-        facts = ("spec", "_roles", "parses_special_tokens", "start_id", "vocab_size", "normalizer", "special_tokens")
-        return {name: getattr(self, name) for name in facts}
+        facts = ("start_id", "end_id", "vocab_size", "normalizer", "special_tokens")
+        return {name: getattr(self, name) for name in (*(field.name for field in fields(self)), *facts)}
 
     @cached_property
     def normalizer(self) -> dict[str, Any] | None:
@@ -58,11 +79,37 @@ class Tokenizer:
 
     @cached_property
     def start_id(self) -> int:
-        return cast(int, self.backend.token_to_id(self._roles["eos_token"]))
+        return cast(int, self.backend.token_to_id(self.start_token))
 
     @cached_property
-    def bos_id(self) -> int | None:
-        return self.backend.token_to_id(self._roles["bos_token"]) if "bos_token" in self._roles else None
+    def end_id(self) -> int | None:
+        return self.backend.token_to_id(self.end_token) if self.end_token else None
+
+    @cached_property
+    def always_starts(self) -> bool:
+        """Whether transformers puts the start token before every text, as for a Llama."""
+        return _added_first(self.post_processor) == self.start_token
+
+    @property
+    def chat_template(self) -> str | None:
+        found = self.config.get("chat_template")
+        return {each["name"]: each["template"] for each in found}.get("default") if isinstance(found, list) else found
+
+    @cached_property
+    def turn_end_id(self) -> int | None:
+        """The special token with which the chat template ends an answer."""
+        if not self.chat_template:
+            return None
+        chat = self.render_chat([{"role": "user", "content": "?"}, {"role": "assistant", "content": "<the answer>"}])
+        after = chat.rpartition("<the answer>")[2]
+        first = min((token for token in self.special_tokens if token in after), key=after.index, default=None)
+        return self.backend.token_to_id(first) if first else None
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """What ends an answer or a document."""
+        ends = [self.turn_end_id, self.start_id if self.end_id is None else self.end_id]
+        return [token for token in dict.fromkeys(ends) if token is not None]
 
     @cached_property
     def vocab_size(self) -> int:
@@ -91,12 +138,18 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
+        """Of what decides a document's ids."""
         spec = orjson.loads(self.spec)
         # Unless a special token is matched, the flags that say how to match it decide nothing.
         added = [[token["id"], token["content"]] if token["special"] else token for token in spec["added_tokens"]]
-        decisive = [spec["normalizer"], spec["pre_tokenizer"], spec["model"], added, self._roles["eos_token"]]
+        decisive = [spec["normalizer"], spec["pre_tokenizer"], spec["model"], added, self.start_token]
         decisive += [spec["added_tokens"]] if self.parses_special_tokens else []
-        return xxhash.xxh3_128_hexdigest(orjson.dumps(decisive, option=orjson.OPT_SORT_KEYS))
+        return _hash(decisive + ([self.end_token] if self.end_token else []))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that `save` writes. Tokenizers with one digest may differ in a role or a template."""
+        return _hash([orjson.loads(self.spec), *(getattr(self, field.name) for field in fields(self)[1:])])
 
     @cached_property
     def pretrained(self) -> Any:
@@ -120,32 +173,80 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=False)
 
-    def save(self, folder: str | Path) -> None:
+    def render_chat(self, messages: list[dict[str, Any]], add_generation_prompt: bool = False) -> str:
+        """The text of transformers' `apply_chat_template`."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        roles = {role: self.config[role] for role in _ROLES if role in self.config}
+        texts, _ = render_jinja_template(
+            [messages], chat_template=self.chat_template, add_generation_prompt=add_generation_prompt, **roles
+        )
+        return cast(str, texts[0])
+
+    def save(self, folder: str | Path, context_tokens: int | None = None) -> None:
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         config = {
             # The generic class takes tokenizer.json as it is. A model's own class rebuilds parts of it.
             "tokenizer_class": "PreTrainedTokenizerFast",
-            **self._roles,
-            "split_special_tokens": not self.parses_special_tokens,
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
-            _OURS: 1,
+            **self.config,
+            **({"model_max_length": context_tokens} if context_tokens else {}),
+            _FORMAT: 2,
+            _RULES: {name: getattr(self, name) for name in ("start_token", "end_token", "parses_special_tokens")},
         }
-        write_text(folder / "tokenizer.json", self.spec)
+        spec = orjson.loads(self.spec) | {"post_processor": self.post_processor}
+        write_text(folder / "tokenizer.json", orjson.dumps(spec).decode())
         write_json(folder / "tokenizer_config.json", config)
 
-    def configured(self, start_token: str | None, parse_special_tokens: bool) -> "Tokenizer":
-        """With a recipe's `start_token` and `parse_special_tokens`. At their defaults they change nothing."""
-        parses = parse_special_tokens or self.parses_special_tokens
-        if start_token in (None, self._roles["eos_token"]):
-            return Tokenizer(self.spec, self._roles, parses) if parse_special_tokens else self
-        return _for_plain_text("in data.tokenizer", self.spec, self._roles, start_token).configured(None, parses)
+    def configured(
+        self, start_token: str | None = None, parse_special_tokens: bool = False, chat_template: str | None = None
+    ) -> "Tokenizer":
+        """With a recipe's keys of these names. At their defaults they change nothing."""
+        made = replace(self, parses_special_tokens=True) if parse_special_tokens else self
+        if start_token and start_token != self.start_token:
+            spec = _plain_spec("in data.tokenizer", made.spec, start_token)
+            config = made.config | {"eos_token": start_token}
+            made = Tokenizer(spec, config, start_token, parses_special_tokens=made.parses_special_tokens)
+        if chat_template:
+            template = read_chat_template(chat_template)
+            backend = tokenizers.Tokenizer.from_str(made.spec)
+            backend.add_special_tokens([token for token in _markers(template) if backend.token_to_id(token) is None])
+            made = replace(made, spec=backend.to_str(), config=made.config | {"chat_template": template})
+        return made
 
 
-def load_tokenizer(name: str | Path, start_token: str | None = None, parse_special_tokens: bool = False) -> Tokenizer:
+def read_chat_template(name: str) -> str:
+    """The text of `chatml`, or of a Jinja file."""
+    if name == "chatml":
+        return _CHATML
+    try:
+        template = Path(name).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"data.chat_template should be `chatml` or a Jinja file in UTF-8: {error}.") from None
+    if "messages" not in template:
+        raise UserError(f"data.chat_template {name} never reads `messages`, so it is not a chat template.")
+    return template
+
+
+def _markers(template: str) -> list[str]:
+    """A template's own special tokens, which by convention are written as `<|im_end|>` is."""
+    return list(dict.fromkeys(re.findall(r"<\|\w+\|>", template)))
+
+
+def _hash(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(orjson.dumps(value, option=orjson.OPT_SORT_KEYS))
+
+
+def load_tokenizer(
+    name: str | Path,
+    start_token: str | None = None,
+    parse_special_tokens: bool = False,
+    chat_template: str | None = None,
+) -> Tokenizer:
     """Load `bytes`, a folder, a tokenizer.json or a Hub name."""
-    return _load(name, start_token).configured(start_token, parse_special_tokens)
+    return _load(name, start_token).configured(start_token, parse_special_tokens, chat_template)
 
 
 def _load(name: str | Path, start_token: str | None) -> Tokenizer:
@@ -184,14 +285,20 @@ def bytes_tokenizer() -> Tokenizer:
     return _with_start_token(_byte_level(tokenizers.models.BPE(vocab, [])))
 
 
-def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    """A byte-level BPE like GPT-2's, whose last id is the start token. Too little text gives a smaller one."""
+def train_tokenizer(texts: Iterable[str], vocab_size: int, chat_template: str | None = None) -> Tokenizer:
+    """A byte-level BPE like GPT-2's, whose last ids are the start token and the chat template's special tokens.
+
+    Too little text gives a smaller one.
+    """
+    special = {START_TOKEN, *_markers(read_chat_template(chat_template) if chat_template else "")}
     backend = _byte_level(tokenizers.models.BPE())
     trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=vocab_size - 1, initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+        vocab_size=vocab_size - len(special),
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
     )
     backend.train_from_iterator(texts, trainer)
-    return _with_start_token(backend)
+    return _with_start_token(backend).configured(chat_template=chat_template)
 
 
 def _byte_level(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
@@ -203,18 +310,27 @@ def _byte_level(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
 
 def _with_start_token(backend: tokenizers.Tokenizer) -> Tokenizer:
     backend.add_special_tokens([START_TOKEN])
-    return Tokenizer(backend.to_str(), {"bos_token": START_TOKEN, "eos_token": START_TOKEN})
+    return Tokenizer(backend.to_str(), {"bos_token": START_TOKEN, "eos_token": START_TOKEN}, START_TOKEN)
 
 
 def _load_ours(folder: Path) -> Tokenizer | None:
     try:
         config = json.loads((folder / "tokenizer_config.json").read_bytes())
-        spec = (folder / "tokenizer.json").read_text(encoding="utf-8")
-        orjson.loads(spec)
+        spec = orjson.loads((folder / "tokenizer.json").read_bytes())
     except (FileNotFoundError, ValueError):
         return None
-    roles = {role: config[role] for role in _ROLES if config.get(role)}
-    return Tokenizer(spec, roles, not config.get("split_special_tokens", True)) if _OURS in config else None
+    if _FORMAT not in config:
+        return None
+    if (template := folder / "chat_template.jinja").is_file():  # where transformers moves it, on saving again
+        config["chat_template"] = template.read_text(encoding="utf-8")
+    # Format 1 kept our rules in transformers' own fields.
+    rules = config.get(_RULES) or {
+        "start_token": config["eos_token"],
+        "parses_special_tokens": not config.get("split_special_tokens", True),
+    }
+    plain = orjson.dumps(spec | {"post_processor": None}).decode()
+    kept = {key: config[key] for key in _KEPT if config.get(key)}
+    return Tokenizer(plain, kept, **rules, post_processor=spec["post_processor"])
 
 
 def _load_bare(file: Path, start_token: str | None) -> Tokenizer:
@@ -232,37 +348,78 @@ def _load_bare(file: Path, start_token: str | None) -> Tokenizer:
     except Exception as error:  # `tokenizers` raises plain exceptions.
         raise UserError(f"No tokenizer could be loaded from {file} ({error}). {_CHOICES}.") from None
     usual = [token for token in (START_TOKEN, "</s>") if backend.token_to_id(token) is not None]
-    return _for_plain_text(str(file), backend.to_str(), {"eos_token": usual[0]} if len(usual) == 1 else {}, start_token)
+    return _framed(str(file), backend, {"eos_token": usual[0]} if len(usual) == 1 else {}, {}, start_token)
 
 
 def _load_with_transformers(name: str, local: bool, start_token: str | None) -> Tokenizer:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedConfig
 
     try:
         loaded = AutoTokenizer.from_pretrained(name, local_files_only=local, trust_remote_code=False)
-        spec = orjson.loads(loaded.backend_tokenizer.to_str())
+        backend = loaded.backend_tokenizer
     except Exception as error:  # `tokenizers` raises plain exceptions, and transformers many kinds.
         reason = " ".join(str(error).split())[:200]
         raise UserError(f"No fast tokenizer could be loaded from {name} ({reason}). {_CHOICES}.") from None
-    if len(loaded) <= len(spec["added_tokens"]):
+    if len(loaded) <= len(backend.get_added_tokens_decoder()):
         # Given a config.json alone, transformers 5 builds a tokenizer with no vocabulary.
         raise UserError(f"{name} has no tokenizer files. {_CHOICES}.")
-    roles = {role: str(token) for role in _ROLES if (token := loaded.special_tokens_map.get(role))}
-    return _for_plain_text(name, loaded.backend_tokenizer.to_str(), roles, start_token)
+    config = {key: getattr(loaded, key) for key in (*_ROLES, *_OPTIONS)}
+    if isinstance(named := config["chat_template"], dict):
+        config["chat_template"] = [{"name": key, "template": template} for key, template in named.items()]
+    # As transformers 4 spells these two. Version 5 reads that spelling, and 4 fails on 5's.
+    config["additional_special_tokens"] = [str(token) for token in loaded.extra_special_tokens]
+    config["extra_special_tokens"] = {key: str(t) for key, t in loaded.special_tokens_map.items() if key not in _ROLES}
+    try:
+        model_config = PreTrainedConfig.get_config_dict(name, local_files_only=local)[0]
+    except OSError:
+        model_config = {}
+    return _framed(name, backend, {key: value for key, value in config.items() if value}, model_config, start_token)
 
 
-def _for_plain_text(name: str, original: str, roles: dict[str, str], start_token: str | None) -> Tokenizer:
-    """Settle the start token, and take out whatever would add, drop or randomise tokens."""
-    backend, start = (
-        tokenizers.Tokenizer.from_str(original),
-        start_token or roles.get("eos_token") or roles.get("bos_token"),
-    )
+def _added_first(post_processor: dict[str, Any] | None) -> str | None:
+    """The token that a post-processor puts before a text."""
+    match post_processor:
+        case {"processors": steps}:
+            return next(filter(None, map(_added_first, steps)), None)
+        case {"single": [{"SpecialToken": {"id": token}}, *_]} | {"cls": [token, _]}:
+            return cast(str, token)
+    return None
+
+
+def _framed(
+    name: str, backend: tokenizers.Tokenizer, config: dict[str, Any], model_config: dict[str, Any], chosen: str | None
+) -> Tokenizer:
+    """With the tokens that stood around its model's documents. `chosen` serves where it names none."""
+    special = {number: token.content for number, token in backend.get_added_tokens_decoder().items() if token.special}
+    post_processor = orjson.loads(backend.to_str())["post_processor"]
+
+    def named(role: str) -> list[str]:
+        # A config may have default ids, whatever the vocabulary.
+        ids = [number for number in np.ravel(model_config.get(f"{role}_id", [])) if number in special]
+        return [token for token in (config.get(role), *map(special.get, ids)) if token]
+
+    def of_documents(tokens: list[str]) -> list[str]:
+        """A chat model's BOS and EOS are often the marks of a turn, which stood around none of its documents."""
+        return [token for token in tokens if token not in str(config.get("chat_template"))]
+
+    first, starts, ends = _added_first(post_processor), named("bos_token"), named("eos_token")
+    usual = [START_TOKEN] if START_TOKEN in special.values() else []
+    start = next(filter(None, [first, *of_documents(starts + ends + usual), *starts, *ends]), chosen)
+    end = next(iter(of_documents(ends) or (ends if first else [])), None)
+    spec = _plain_spec(name, backend.to_str(), start)
+    assert start is not None
+    return Tokenizer(spec, {"eos_token": start} | config, start, None if end == start else end, False, post_processor)
+
+
+def _plain_spec(name: str, original: str, start: str | None) -> str:
+    """With a special start token, and without whatever would add, drop or randomise tokens."""
+    backend = tokenizers.Tokenizer.from_str(original)
     added = backend.get_added_tokens_decoder()
     if start is None or (start_id := backend.token_to_id(start)) is None:
         problem = f"has no token {start!r}" if start else "has neither an EOS nor a BOS token to start documents with"
         some = ", ".join([repr(token.content) for token in added.values() if token.special][:8])
-        remedy = "Set data.start_token to one of its tokens" + f", such as {some}" * bool(some)
-        raise UserError(f"The tokenizer {name} {problem}. {remedy}.")
+        examples = f", such as {some}" if some else ""
+        raise UserError(f"The tokenizer {name} {problem}. Set data.start_token to one of its tokens{examples}.")
     if start_id not in added:  # as transformers will, once it is saved as the EOS
         backend.add_special_tokens([start])
     spec = orjson.loads(original if start_id in added else backend.to_str())
@@ -276,4 +433,4 @@ def _for_plain_text(name: str, original: str, roles: dict[str, str], start_token
         special = {token["content"] for token in spec["added_tokens"] if token["special"]}
         pieces = spec["model"]["vocab"]
         spec["model"]["vocab"] = [[piece, -1000.0 if piece in special else score] for piece, score in pieces]
-    return Tokenizer(orjson.dumps(spec).decode(), {**roles, "eos_token": start})
+    return orjson.dumps(spec).decode()

@@ -10,7 +10,7 @@ from transformers.utils import logging
 from pipeline.devices import pick_device
 from pipeline.errors import UserError
 from pipeline.ingest.tokenizer import Tokenizer, load_tokenizer
-from pipeline.model.location import ORIGIN_MARK, ModelLocation, locate, reporting_failures
+from pipeline.model.location import ModelLocation, locate, reporting_failures
 from pipeline.model.weights import fill, skeleton
 
 
@@ -28,9 +28,7 @@ def load_model(name: str | Path, device: torch.device | None = None) -> LoadedMo
     location = locate(name)
     model = read_model(location).to(device or pick_device())
     tokenizer = load_tokenizer(location.files)
-    ours = getattr(model.config, ORIGIN_MARK, False)
-    start_id = tokenizer.start_id if ours or tokenizer.bos_id is None else tokenizer.bos_id
-    return LoadedModel(model, tokenizer, start_id, location.description)
+    return LoadedModel(model, tokenizer, tokenizer.start_id, location.description)
 
 
 def read_model(location: ModelLocation) -> PreTrainedModel:

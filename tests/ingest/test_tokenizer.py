@@ -65,7 +65,8 @@ def test_stock_transformers_loads_a_saved_tokenizer_and_gives_the_same_ids(name)
     tokenizer.save("model")
     GPT2Config().save_pretrained("model")
     stock = AutoTokenizer.from_pretrained("model")
-    assert stock(TEXTS)["input_ids"] == [tokenizer.encode(text) for text in TEXTS]
+    assert stock(TEXTS, split_special_tokens=True)["input_ids"] == [tokenizer.encode(text) for text in TEXTS]
+    assert stock("Hi" + stock.eos_token)["input_ids"] == [*tokenizer.encode("Hi"), tokenizer.start_id]
     assert stock.batch_decode(stock(TEXTS)["input_ids"]) == TEXTS
     assert (stock.eos_token_id, len(stock)) == (tokenizer.start_id, tokenizer.vocab_size)
     assert load_tokenizer("model").digest == pickle.loads(pickle.dumps(tokenizer)).digest == tokenizer.digest
@@ -87,7 +88,7 @@ def test_a_folder_tokenizer_neither_truncates_nor_adds_and_may_start_with_its_bo
     backend.enable_truncation(2)
     backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer = load_tokenizer(saved(backend, bos_token="<s>"))
-    assert (tokenizer.start_id, tokenizer.bos_id, tokenizer.encode("a a a")) == (1, 1, [2, 2, 2])
+    assert (tokenizer.start_id, tokenizer.end_id, tokenizer.encode("a a a")) == (1, None, [2, 2, 2])
     assert tokenizer.pretrained.eos_token_id == 1
 
 
