@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -16,6 +16,10 @@ from pipeline.recipe.values import (
     Settings,
     ShareBelowOne,
     as_list,
+)
+
+_FILE_ENDINGS = re.compile(
+    r"(\.(txt|jsonl?|ndjson|[ct]sv|parquet|arrow|tar|tgz|zip|bin|npy|gz|bz2|xz|zstd?))+$", re.IGNORECASE
 )
 
 
@@ -101,6 +105,21 @@ def _as_sources(value: Any) -> Any:
 
 _AS_SOURCES = BeforeValidator(_as_sources, json_schema_input_type=str | Source | list[str | Source])
 Sources = Annotated[list[Source], Field(min_length=1), _AS_SOURCES]
+SourcesOrNone = Annotated[list[Source], _AS_SOURCES]
+
+
+def unique_names(sources: list[Source]) -> list[str]:
+    """Each one's `name`, or else its path's last plain part."""
+    names: list[str] = []
+    for source in sources:
+        path = PurePosixPath(source.files[0] if source.files else str(source.hub))
+        plain = [part for part in path.parts if not set(part) & set("*?") and part.strip("./")]
+        name = stem = source.name or (_FILE_ENDINGS.sub("", plain[-1]) if plain else "") or "corpus"
+        copies = 1
+        while name in names:
+            name = f"{stem}-{(copies := copies + 1)}"
+        names.append(name)
+    return names
 
 
 class TrainedTokenizer(Settings):
@@ -158,6 +177,11 @@ class DataSettings(Settings):
         if isinstance(self.tokenizer, TrainedTokenizer) and any(source.format == "tokens" for source in self.sources):
             raise ValueError("can't train a tokenizer on `format: tokens`. Name the tokenizer that made the ids")
         return self
+
+    @property
+    def names(self) -> list[str]:
+        """Of `sources`."""
+        return unique_names(self.sources)
 
     @property
     def validation_sources(self) -> list[Source]:
