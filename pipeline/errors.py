@@ -1,5 +1,7 @@
 """The failures that the command line reports as one message, with no traceback."""
 
+import errno
+
 
 class UserError(Exception):
     """A mistake in the user's input. The message says what, where, and what to do. Exit code 2."""
@@ -15,6 +17,10 @@ class RunFailed(Exception):
 
 class Diverged(RunFailed):
     """The loss, gradient or weights blew up. The same run would do so again, so nothing retries it."""
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def describe_error(error: Exception) -> str:

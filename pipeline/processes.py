@@ -3,6 +3,14 @@
 import os
 from dataclasses import dataclass
 
+# A sweep's own process id, for the runs that it starts.
+STARTED_BY = "PIPELINE_STARTED_BY"
+
+
+def launcher_pid() -> int | None:
+    """The process without which this one should not train on."""
+    return os.getppid() if under_launcher() else int(os.environ.get(STARTED_BY, 0)) or None
+
 
 def under_launcher() -> bool:
     """Whether `accelerate launch` or `torchrun` started this process."""

@@ -28,6 +28,8 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
         sync(draft)
         draft.replace(path)
+    except OSError as error:  # which names the draft, or no file at all
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
 

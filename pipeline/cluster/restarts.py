@@ -1,6 +1,5 @@
 """Whether a job should go back in the queue, from how its launch ended and how far its work has got."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -12,8 +11,6 @@ from pipeline.runs.checkpoints.format import saved_steps
 from pipeline.runs.folder import RunFolder, Status
 
 _USERS_REASONS = ("stop file", "stop_at_step", "callback", "max_minutes")
-# The same batches would make it diverge again, even from a checkpoint that was saved on the way.
-_DIVERGED = re.compile(r"not finite|diverged", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ def decide(
         return Verdict("The work is finished.")
     if ending.stop_file_waits:
         return Verdict("The launch ended before it could obey the stop file. Delete that, and submit again to go on.")
-    if has_diverged(status):
+    if status and status.diverged:  # The same batches would do it again, even from a checkpoint saved on the way.
         return Verdict("The run has diverged, so it is not tried again. See above.", exit_code=failure)
     if early_failures >= max_idle_starts:
         times = f"{early_failures} time{'s' * (early_failures > 1)}"
@@ -79,10 +76,6 @@ def decide(
     if status and now.step > starts[-1].step:  # with no status it was refused, and the checkpoint is another job's
         return Verdict(f"The launch failed after saving step {now.step}. Requeueing to try from there.", requeue=True)
     return Verdict("The launch failed with no new checkpoint, so it is not tried again. See above.", exit_code=failure)
-
-
-def has_diverged(status: Status | None) -> bool:
-    return status is not None and status.state == "failed" and bool(_DIVERGED.search(status.reason))
 
 
 def give_up(starts: Sequence[Progress], now: Progress, max_idle_starts: int) -> Verdict | None:

@@ -13,7 +13,6 @@ from typing import Any
 from pipeline.errors import UserError
 from pipeline.recipe import Recipe, dump_recipe, load_recipe
 from pipeline.recipe.parsing import parse
-from pipeline.report.history import has_diverged
 from pipeline.report.settings import changed_settings, decisive_settings, read_settings
 from pipeline.runs.folder import RunFolder
 from pipeline.storage import write_text
@@ -47,7 +46,7 @@ class Run:
 
     @property
     def has_result(self) -> bool:
-        return self.folder.is_finished or has_diverged(self.folder)
+        return self.folder.is_finished or self.folder.has_diverged
 
     def write_recipe(self) -> None:
         self.recipe_file.parent.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,7 @@ from pipeline.experiments.sweep import alone_in, complete, refuse_changed_corpus
 from pipeline.planning.inputs import planned_config
 from pipeline.recipe import Recipe, load_recipe
 from pipeline.report.forecast import FILE_NAME, BestSize, Forecast, LadderResult, Rung, RungState, Target, loss_settings
-from pipeline.report.history import History, has_diverged, read_history
+from pipeline.report.history import History, read_history
 from pipeline.report.ladder import write_ladder
 from pipeline.report.settings import changed_settings
 from pipeline.runs.folder import RunFolder
@@ -126,12 +126,12 @@ def _size(scaled: Scaled) -> dict[str, Any]:
 def _rung(rung: Scaled, run: Run, failed: bool) -> Rung:
     state: RungState = "failed" if failed else "unfinished" if run.folder.has_progress else "not started"
     if run.has_result:
-        state = "diverged" if has_diverged(run.folder) else "finished"
+        state = "diverged" if run.folder.has_diverged else "finished"
     return Rung(**_size(rung), run_dir=run.recipe.run_dir, log=str(run.log), state=state, val_loss=_loss(run.folder))
 
 
 def _loss(folder: RunFolder) -> float | None:
-    if not folder.is_finished or has_diverged(folder):
+    if not folder.is_finished or folder.has_diverged:
         return None
     if not (loss := (folder.read_summary() or {}).get("val_loss")):
         raise UserError(f"{folder.path} finished with no validation loss. Hold out more with data.validation.")

@@ -15,7 +15,6 @@ from pipeline.console import Progress, duration, say
 from pipeline.errors import RunFailed, UserError
 from pipeline.experiments.grid import Run
 from pipeline.processes import Processes
-from pipeline.report.history import has_diverged
 from pipeline.runs.journal import last_line
 
 _PIPELINE = (sys.executable, "-m", "pipeline")
@@ -94,7 +93,7 @@ def _start(run: Run, environment: dict[str, str]) -> tuple[Run, subprocess.Popen
 
 
 def _outcome(run: Run, failed: bool) -> str:
-    if has_diverged(run.folder):
+    if run.folder.has_diverged:
         return "diverged"
     if failed:
         return "failed. " + run.log.read_text(errors="replace").strip().rpartition("\n")[2]

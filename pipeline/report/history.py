@@ -126,17 +126,6 @@ def check_run_folder(path: Path) -> None:
     raise UserError(f"{path} is not a run folder: it has no run.json. Give the run_dir of a run that has started.")
 
 
-def has_diverged(folder: RunFolder) -> bool:
-    """Whether it gave up on a loss or gradient that had blown up, or finished with one."""
-    if (status := folder.read_status()) is None:
-        return False
-    if status.state == "failed":
-        return any(sign in status.reason.lower() for sign in ("not finite", "diverged"))
-    summary = json.loads(folder.summary.read_bytes()) if status.state == "finished" and folder.summary.exists() else {}
-    loss = summary.get("val_loss", 0)
-    return bool(summary.get("diverged")) or loss is None or not np.isfinite(loss)
-
-
 def read_history(path: Path, name: str) -> History:
     folder = RunFolder(path)
     try:
@@ -155,7 +144,7 @@ def read_history(path: Path, name: str) -> History:
             launches=_launches(events),
             samples=_samples(events),
             path=path,
-            diverged=has_diverged(folder),
+            diverged=folder.has_diverged,
             task_scores={step: _task_scores(line["tasks"]) for step, line in by_step.items() if line.get("tasks")},
             spikes=[event for event in events if event["event"] == "spike"],
             rollbacks=[event for event in events if event["event"] == "rollback"],

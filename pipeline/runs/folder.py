@@ -1,8 +1,9 @@
 """Where things are in a run folder."""
 
 import json
+import re
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +18,12 @@ RECORD_COPY = "run-copy.json"
 
 State = Literal["running", "stopped", "failed", "finished"]
 
+# A status from before `diverged` was a field says so only in its reason, which was one of these.
+_DIVERGED_IN_WORDS = re.compile(
+    r"The gradient was not finite for |The run has diverged: |The loss at step \d+ is not finite|diverged: it ended"
+    r"|\S+ is not finite at step \d+, so|\S+ in .* is not finite, so the model was not exported\.$"
+)
+
 
 @dataclass(frozen=True)
 class Status:
@@ -26,6 +33,8 @@ class Status:
     """Why it stopped: `SIGTERM`, `SIGINT`, `SIGUSR1`, `stop file`, `max_minutes`, `stop_at_step`, or an error."""
     launch: str = ""
     """Which launch wrote it."""
+    diverged: bool = False
+    """It failed on a loss, gradient or weights that had blown up, or it finished worse than it began."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +103,10 @@ class RunFolder:
         status = self.read_status()
         return status is not None and status.state == "finished" and self.model.is_dir() and bool(self.read_summary())
 
+    @property
+    def has_diverged(self) -> bool:
+        return (status := self.read_status()) is not None and status.diverged
+
     def read_record(self) -> dict[str, Any] | None:
         """Each checkpoint has a copy, and those of format 1 at least have the run's identity."""
         if not self.record.is_file():
@@ -114,13 +127,16 @@ class RunFolder:
         return read_side_file(self.summary, "steps")
 
     def read_status(self) -> Status | None:
-        values = read_side_file(self.status, "state", "step", "reason")
-        return Status(values["state"], values["step"], values["reason"], values.get("launch", "")) if values else None
+        if not (values := read_side_file(self.status, "state", "step", "reason")):
+            return None
+        diverged = values.get("diverged", bool(_DIVERGED_IN_WORDS.match(str(values["reason"]))))
+        return Status(values["state"], values["step"], values["reason"], values.get("launch", ""), diverged)
 
-    def write_status(self, state: State, step: int, reason: str = "", launch: str = "") -> None:
+    def write_status(self, state: State, step: int, reason: str = "", launch: str = "", diverged: bool = False) -> None:
         time = datetime.now(UTC).isoformat(timespec="seconds")
-        values = {"state": state, "step": step, "reason": reason, "time": time, "launch": launch}
-        write_json(self.status, {"format": FORMAT} | values)
+        write_json(
+            self.status, {"format": FORMAT, "time": time} | asdict(Status(state, step, reason, launch, diverged))
+        )
 
 
 def _checksum(record: dict[str, Any]) -> str:

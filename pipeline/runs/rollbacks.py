@@ -1,5 +1,7 @@
 """The batches that a run has decided to go past, kept in its folder so that every later launch does the same."""
 
+import json
+import math
 from dataclasses import asdict, dataclass, replace
 
 from pipeline.runs.folder import FORMAT, RunFolder, read_side_file
@@ -19,6 +21,18 @@ def read_rollbacks(run: RunFolder) -> list[Rollback]:
 
 def write_rollbacks(run: RunFolder, rollbacks: list[Rollback]) -> None:
     write_json(run.rollbacks, {"format": FORMAT, "rollbacks": [asdict(rollback) for rollback in rollbacks]})
+
+
+def first_step_apart(newer: bytes | None, older: bytes | None) -> float:
+    """Of two copies of rollbacks.json: from which step on `newer` has undone what was trained under `older`."""
+
+    def steps(content: bytes | None) -> list[int]:
+        try:
+            return [rollback["step"] for rollback in json.loads(content or b"")["rollbacks"]]
+        except (ValueError, KeyError, TypeError):
+            return []
+
+    return min(steps(newer)[len(steps(older)) :], default=math.inf)
 
 
 def going_past(rollbacks: list[Rollback], first_step: int, last_step: int) -> list[Rollback]:

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from pipeline.devices import barrier, from_every_process
-from pipeline.errors import RunFailed, UserError
+from pipeline.errors import Diverged, UserError
 from pipeline.parallel import Engine
 from pipeline.parallel.distributed import damage_to
 from pipeline.recipe import Recipe
@@ -104,7 +104,7 @@ class Checkpointer:
             self.sampler.go_on_from(checkpoint.manifest)  # it may be from before this launch began
             self.engine.load(checkpoint)
             return self.resume(checkpoint)
-        raise RunFailed(
+        raise Diverged(
             f"The run has diverged: its loss jumped at step {jump}, and {problem}. Branch from an earlier checkpoint "
             "with train.branch_from, a lower optimizer.lr and the same length."
         )

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
-from pipeline.processes import Processes, under_launcher
+from pipeline.processes import Processes, launcher_pid
 from pipeline.recipe import TrainSettings
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
@@ -28,7 +28,7 @@ class Stopper:
         self._processes = processes
         self._stop_file = stop_file
         self._deadline = time.monotonic() + 60 * (settings.max_minutes or float("inf"))
-        self._launcher = os.getppid() if under_launcher() else None
+        self._launcher = launcher_pid()
         self._heard: set[str] = set()
         self._beat_at = time.monotonic()
 

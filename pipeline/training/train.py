@@ -1,6 +1,5 @@
 """`train`: lock the run folder, set up, fit, export, and record how the launch ended."""
 
-import errno
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import RunFailed, UserError
+from pipeline.errors import Diverged, RunFailed, UserError, is_disk_full
 from pipeline.parallelism import Parallelism
 from pipeline.recipe import Recipe, load_recipe
 from pipeline.runs import journal
@@ -19,9 +18,10 @@ from pipeline.runs.lock import RunLock
 from pipeline.runs.mirror import Mirror
 from pipeline.training.callbacks import Callback, Callbacks, Run
 from pipeline.training.stopping import Stopper
+from pipeline.training.tracking import Trackers
 
 ALREADY_FINISHED = "already finished"
-ENDED_WORSE = "diverged: it ended worse than it began"
+_ENDED_WORSE = "diverged: it ended worse than it began"
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 
 
@@ -34,6 +34,8 @@ class TrainResult:
     reason: str = ""
     summary: dict[str, Any] | None = None
     """`summary.json`, in the main process of a finished run."""
+    diverged: bool = False
+    """It finished worse than it began. One that blows up on the way raises `Diverged`."""
 
 
 def train(recipe: Recipe | str | Path, callbacks: Sequence[Callback] = ()) -> TrainResult:
@@ -56,28 +58,33 @@ def train(recipe: Recipe | str | Path, callbacks: Sequence[Callback] = ()) -> Tr
     run = setup.prepare_run(recipe, parallelism, origin, hooks)
     if folder.is_finished and (summary := folder.read_summary()):
         with _mirroring(mirror):
-            return TrainResult(folder.path, "finished", summary["steps"], ALREADY_FINISHED, summary)
+            return TrainResult(
+                folder.path, "finished", summary["steps"], ALREADY_FINISHED, summary, folder.has_diverged
+            )
 
     with stopper.listening(), lock.held() if is_main else nullcontext():
-        launch = setup.start_launch(run)
-        fail = partial(_record_failure, folder, lock, launch.id)
+        launch, trackers = setup.start_launch(run), Trackers(folder, recipe)
+        fail = partial(_record_failure, folder, lock, launch.id, trackers)
         with _mirroring(mirror), _explaining_failure(folder, fail):
             step, reason = launch.step, None
             if (recipe.train.stop_at_step or run.steps) <= step < run.steps:
                 reason = "stop_at_step"
             elif step < run.steps:
                 with setup.build_trainer(run, launch, hooks, stopper, lock) as trainer, stopper.watchdog(fail):
+                    trainer.logger.track_with(trackers)
                     reason = trainer.fit()
                 step = trainer.state.step
                 del trainer, hooks  # which frees the model's memory for the export
             summary = export.finish(run, launch.device) if is_main and not reason else None
             state: State = "stopped" if reason else "finished"
-            reason = reason or ENDED_WORSE * bool(summary and summary["diverged"])
+            diverged = bool(summary and summary["diverged"])
+            reason = _ENDED_WORSE if diverged else reason or ""
             if is_main:
                 folder.stop_file.unlink(missing_ok=True)
                 journal.append_event(folder.events, "end", step, state=state, reason=reason)
-                folder.write_status(state, step, reason, launch.id)
-    return TrainResult(folder.path, state, step, reason, summary)
+                folder.write_status(state, step, reason, launch.id, diverged)
+                trackers.close("failed" if diverged else state)
+    return TrainResult(folder.path, state, step, reason, summary, diverged)
 
 
 def _restore_from_mirror(recipe: Recipe, parallelism: Parallelism, folder: RunFolder) -> Mirror | None:
@@ -102,7 +109,7 @@ def _mirroring(mirror: Mirror | None) -> Iterator[None]:
     if not mirror:
         yield
         return
-    mirror.sync()
+    mirror.start()
     try:
         yield
     except Exception:  # a failure's status is worth copying too. After a second Ctrl-C nobody wants to wait
@@ -112,13 +119,13 @@ def _mirroring(mirror: Mirror | None) -> Iterator[None]:
 
 
 @contextmanager
-def _explaining_failure(folder: RunFolder, fail: Callable[[str], None]) -> Iterator[None]:
+def _explaining_failure(folder: RunFolder, fail: Callable[[str, bool], None]) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
         explained = _explain(error, folder)
         known = isinstance(explained, RunFailed | UserError)
-        fail(str(explained) if known else f"{type(error).__name__}: {error}")
+        fail(str(explained) if known else f"{type(error).__name__}: {error}", isinstance(error, Diverged))
         if explained is error:
             raise
         raise explained from error
@@ -134,17 +141,20 @@ def _explain(error: BaseException, folder: RunFolder) -> BaseException:
         )
     if isinstance(error, RuntimeError) and any(sign in str(error) for sign in _LOST_PEER):
         return RunFailed("Lost contact with another process. Rerun to resume from the last checkpoint.")
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if isinstance(error, OSError) and is_disk_full(error):
         return RunFailed(f"Could not write to {folder.path}: {error.strerror}. Make room, and rerun to resume.")
     return error
 
 
-def _record_failure(folder: RunFolder, lock: RunLock, launch_id: str, reason: str) -> None:
+def _record_failure(
+    folder: RunFolder, lock: RunLock, launch_id: str, trackers: Trackers, reason: str, diverged: bool = False
+) -> None:
     """Any process may be the one that fails. The first to say so is the cause, and the rest are its effects."""
     with suppress(OSError):  # the disk may be the cause, and the error is raised either way
         status = folder.read_status()
         # If it is another launch's, that job has taken the folder over.
         if not lock.lost and status and (status.state, status.launch) == ("running", launch_id):
             step = journal.last_line(folder.metrics).get("step", 0)
-            folder.write_status("failed", step, reason, launch_id)
+            folder.write_status("failed", step, reason, launch_id, diverged)
             journal.append_event(folder.events, "end", step, state="failed", reason=reason)
+    trackers.close("failed")

@@ -73,8 +73,8 @@ def test_tokenizing_counts_as_progress(project):
 
 @pytest.mark.parametrize("interruption", [None, PREEMPTED])
 def test_a_diverged_run_is_not_tried_again_even_after_a_new_checkpoint(interruption):
-    reason = "The gradient was not finite for 10 steps in a row, up to step 25."
-    assert outcome(Ending(1, Status("failed", 25, reason), interruption)) == 1
+    assert outcome(Ending(1, Status("failed", 25, "", diverged=True), interruption)) == 1
+    assert outcome(Ending(1, Status("failed", 25, "Could not write to retry-diverged"), interruption)) == "requeue"
 
 
 def supervised(script):

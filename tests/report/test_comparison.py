@@ -20,7 +20,7 @@ def finished(make_run):
         for seed, loss in enumerate(losses):
             changes = {5: {"val_loss": 4.0 + seed} | line(4.0), 10: {"val_loss": loss} | line(loss)}
             folder = make_run(f"{lr}-{seed}", changes=changes, overrides={"optimizer.lr": lr, "seed": seed}, **options)
-            folder.write_status(*(("finished", 10) if loss else ("failed", 10, "The gradient was not finite")))
+            folder.write_status(*(("finished", 10) if loss else ("failed", 10, "", "", True)))
         return [f"{lr}-{seed}" for seed in range(len(losses))]
 
     return make

@@ -1,7 +1,9 @@
 """On a folder, and on a real S3 server where the store makes a difference."""
 
+import json
 import os
 import random
+import resource
 import shutil
 import threading
 import time
@@ -10,6 +12,7 @@ from pathlib import Path
 
 import fsspec
 import pytest
+import xxhash
 
 from pipeline.errors import RunFailed, UserError
 from pipeline.runs import mirror
@@ -44,6 +47,7 @@ def relay(server, monkeypatch):
 @pytest.fixture
 def url(request, tmp_path, monkeypatch):
     monkeypatch.setattr(mirror, "RETRY_SECONDS", (0.05, 0.05))
+    monkeypatch.setattr(mirror, "_LOOK_SECONDS", 0.05)
     if getattr(request, "param", "folder") == "folder":
         return f"{tmp_path}/far [away]"
     request.getfixturevalue("relay")
@@ -67,9 +71,13 @@ def save(step, name="run", keep=False, size=1000):
     draft.rename(draft.with_name(f"step-{step}"))
 
 
+def mirror_of(url, name):
+    return Mirror(url, RunFolder(Path(name)))
+
+
 def copy(url, name="run"):
-    copier = Mirror(url, RunFolder(Path(name)))
-    copier.sync()
+    copier = mirror_of(url, name)
+    copier.start()
     return copier.close()
 
 
@@ -95,7 +103,7 @@ def test_a_run_goes_on_from_its_mirror_with_the_same_losses_and_its_model_comes_
     mirrored_run = f"checkpoint.mirror='{url}'"
     train_here("run_dir=unbroken")
     train_here(mirrored_run, "train.stop_at_step=8", "trackers=tensorboard")
-    assert Mirror(url, "copy").restore() == 8
+    assert mirror_of(url, "copy").restore() == 8
     assert contents("copy") == contents("run")
     shutil.rmtree("run")
     fs, root = far(url)
@@ -103,7 +111,7 @@ def test_a_run_goes_on_from_its_mirror_with_the_same_losses_and_its_model_comes_
 
     train_here(mirrored_run)
     assert events("start")[-1]["step"] == 8 and curve() == curve("unbroken")
-    assert Mirror(url, "again").restore() == 20
+    assert mirror_of(url, "again").restore() == 20
     assert RunFolder(Path("again")).is_finished and contents("again/model") == contents("run/model")
 
 
@@ -116,7 +124,7 @@ def test_rotation_reaches_the_mirror_and_a_restored_run_leaves_its_milestones(ur
     shutil.rmtree("run/checkpoints/step-2")
     assert copy(url) and steps(url) == [1, 3, 4]
 
-    assert Mirror(url, "new").restore() == 4
+    assert mirror_of(url, "new").restore() == 4
     assert copy(url, "new") and steps(url) == [1, 3, 4]
     assert sorted(path.name for path in Path("new/checkpoints").iterdir()) == ["step-3", "step-4"]
     save(5, "new")
@@ -133,12 +141,12 @@ def test_a_checkpoint_that_is_not_whole_is_never_used_and_is_replaced(url, damag
         fs.pipe_file(f"{root}/checkpoints/step-2/a.bin", bytes(1000))
     else:
         fs.rm_file(f"{root}/checkpoints/step-2/{RECEIPT if damage == 'receipt' else 'a.bin'}")
-    copier = Mirror(url, "new")
+    copier = mirror_of(url, "new")
     assert copier.restore() == 1
     assert [path.name for path in Path("new/checkpoints").iterdir()] == ["step-1"]
     save(2, "new")
-    copier.sync()
-    assert copier.close() and Mirror(url, "third").restore() == 2
+    copier.start()
+    assert copier.close() and mirror_of(url, "third").restore() == 2
     assert contents("third/checkpoints/step-2") == contents("new/checkpoints/step-2")
 
 
@@ -148,7 +156,7 @@ def test_a_mirror_with_only_damaged_checkpoints_never_starts_the_run_afresh(url)
     fs.pipe_file(f"{root}/checkpoints/step-1/a.bin", b"")
     for _ in range(2):
         with pytest.raises(UserError, match=r"Every checkpoint in .* is damaged"):
-            Mirror(url, "new").restore()
+            mirror_of(url, "new").restore()
     assert contents("new") == {}
 
 
@@ -157,10 +165,10 @@ def test_another_runs_mirror_is_never_overwritten(url):
     begin(), save(1), copy(url)
     before = mirrored(url)
     with pytest.raises(UserError, match="holds a different run: seed was 0 and is now 1"):
-        Mirror(url, "empty").restore({"seed": 1})
+        mirror_of(url, "empty").restore({"seed": 1})
     begin("twin", id="second"), save(5, "twin")
     with pytest.raises(UserError, match="holds another run"):
-        Mirror(url, "twin").restore()
+        mirror_of(url, "twin").restore()
     assert not copy(url, "twin")
     assert mirrored(url) == before and not Path("empty").exists()
 
@@ -170,16 +178,16 @@ def test_other_peoples_files_are_safe_on_both_sides(url):
     Path("run").mkdir()
     Path("run/recipe.yaml").write_text("mine")
     with pytest.raises(UserError, match="not a run folder"):
-        Mirror(url, "run").restore()
+        mirror_of(url, "run").restore()
     fs, root = far(url)
     fs.rm_file(f"{root}/run.json")
     with pytest.raises(UserError, match="not a run's mirror"):
-        Mirror(url, "new").restore()
+        mirror_of(url, "new").restore()
 
 
 def test_a_run_that_was_lost_before_its_first_checkpoint_starts_again(url):
     begin(), copy(url)
-    assert Mirror(url, "new").restore({"seed": 0}) is None
+    assert mirror_of(url, "new").restore({"seed": 0}) is None
     begin("new", id="second"), save(1, "new")
     assert copy(url, "new") and steps(url) == [1]
 
@@ -190,7 +198,7 @@ def test_a_folder_that_is_behind_its_mirror_leaves_it_alone_and_is_brought_forwa
     save(2), copy(url)
     before = mirrored(url)
     assert not copy(url, "stale") and mirrored(url) == before
-    assert Mirror(url, "stale").restore() == 2
+    assert mirror_of(url, "stale").restore() == 2
     assert contents("stale") == contents("run")
 
 
@@ -204,7 +212,7 @@ def test_a_checkpoint_may_be_rotated_away_while_it_is_copied(url, hard_links, mo
             save(2)
             shutil.rmtree("run/checkpoints/step-1")
         if "step-2" in name and not finished:
-            finished.append(store.receipt("checkpoints/step-1") is not None)
+            finished.append(bool(store.receipt("checkpoints/step-1")))
         upload(store, source, name)
 
     def unsupported(*_):
@@ -212,13 +220,39 @@ def test_a_checkpoint_may_be_rotated_away_while_it_is_copied(url, hard_links, mo
 
     monkeypatch.setattr(mirror._Store, "upload", rotating)
     if not hard_links:
-        monkeypatch.setattr(Path, "hardlink_to", unsupported)
-    copier = Mirror(url, "run")
-    copier.sync()
+        monkeypatch.setattr(os, "link", unsupported)
+    copier = mirror_of(url, "run")
+    copier.start()
     wait_until(first.locked), wait_until(Path("run/checkpoints/step-2").exists)
     assert copier.close() and steps(url) == [2]
     assert finished[0] == hard_links
     assert not list(Path("run").glob(".*"))
+
+
+def test_a_restore_that_fills_the_disk_names_the_run_folder(url):
+    begin(), save(1, size=2**20), copy(url)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**19, limits[1]))
+    try:
+        with pytest.raises(RunFailed, match=r"Could not restore into .*/new: File too large\. Make room"):
+            mirror_of(url, "new").restore()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert mirror_of(url, "new").restore() == 1
+
+
+def test_a_released_mirror_opens_and_is_not_copied_again(url):
+    stored = Path(__file__).parents[1] / "formats/2/run"
+    shutil.copytree(stored, url)
+    for folder in (Path(url, "setup"), *Path(url).glob("checkpoints/*")):
+        files = {
+            name: {"size_bytes": len(content), "modified_ns": 10**18, "checksum": xxhash.xxh3_128_hexdigest(content)}
+            for name, content in contents(folder).items()
+        }
+        (folder / RECEIPT).write_text(json.dumps({"format": 1, "files": files}))
+    before = {path: path.stat().st_mtime_ns for path in Path(url).glob("*/**/*")}
+    assert mirror_of(url, "new").restore() and contents("new") == contents(stored)
+    assert copy(url, "new") and {path: path.stat().st_mtime_ns for path in before} == before
 
 
 def wait_until(condition):
@@ -236,11 +270,11 @@ def test_an_outage_in_mid_copy_leaves_the_last_whole_checkpoint_and_is_made_up_f
     relay.bytes_left = 2**19
     assert not copy(url)
     relay.bytes_left = float("inf")
-    assert Mirror(url, "meanwhile").restore() == 1
+    assert mirror_of(url, "meanwhile").restore() == 1
 
-    relay.bytes_left, copier = 0, Mirror(url, "run")
+    relay.bytes_left, copier = 0, mirror_of(url, "run")
     capsys.readouterr()
-    copier.sync()
+    copier.start()
     wait_until(lambda: "Can't copy to s3://runs/" in capsys.readouterr().err)
     relay.bytes_left = float("inf")
     wait_until(lambda: "works again" in capsys.readouterr().err)
@@ -251,24 +285,24 @@ def test_an_outage_in_mid_copy_leaves_the_last_whole_checkpoint_and_is_made_up_f
 def test_an_unreachable_store_stops_only_a_run_that_would_start_afresh(url, relay):
     begin(), save(1), copy(url)
     relay.bytes_left = 0
-    assert Mirror(url, "run").restore() is None
+    assert mirror_of(url, "run").restore() is None
     with pytest.raises(RunFailed, match="has no checkpoint, and the mirror may have one"):
-        Mirror(url, "new").restore()
+        mirror_of(url, "new").restore()
 
 
 @on_s3
 def test_a_wrong_key_is_not_taken_for_an_empty_mirror(url, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf["s3"], "secret", "wrong")
     with pytest.raises(RunFailed, match="PermissionError"):
-        Mirror(url, "run").restore()
+        mirror_of(url, "run").restore()
 
 
-def test_a_store_that_hangs_holds_up_neither_sync_nor_close(monkeypatch):
+def test_a_store_that_hangs_holds_up_neither_start_nor_close(monkeypatch):
     begin(), save(1)
     released = threading.Event()
     monkeypatch.setattr(mirror._Store, "entries", lambda *_: released.wait() and 1 / 0)
-    copier = Mirror("far", "run")
-    copier.sync(), copier.sync()
+    copier = mirror_of("far", "run")
+    copier.start()
     assert not copier.close(timeout_seconds=0.1)
     released.set()
 
@@ -276,4 +310,4 @@ def test_a_store_that_hangs_holds_up_neither_sync_nor_close(monkeypatch):
 @pytest.mark.parametrize(("url", "message"), [("s4://me:secret@b/x", "s4://b/x can't be used"), ("run/x", "overlaps")])
 def test_a_url_that_cannot_work_is_refused_at_once(url, message):
     with pytest.raises(UserError, match=message):
-        Mirror(url, "run")
+        mirror_of(url, "run")

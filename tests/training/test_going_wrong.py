@@ -1,5 +1,6 @@
 """Runs that diverge, that can't fit, and whose side files are damaged."""
 
+import errno
 import json
 import shutil
 import sys
@@ -34,7 +35,11 @@ def test_the_count_of_skipped_steps_survives_restarts_and_the_good_checkpoints_s
 def test_a_run_that_ends_worse_than_it_began_says_so():
     said = CliRunner().invoke(app, ["train", "recipe.yaml", "optimizer.lr=10"]).stdout
     assert "diverged, and ended worse than it began" in said and "finished" not in said
-    assert json.loads(Path("run/summary.json").read_text())["diverged"] and "diverged" in status()["reason"]
+    assert (
+        json.loads(Path("run/summary.json").read_text())["diverged"]
+        and status()["diverged"]
+        and train_here("optimizer.lr=10").diverged
+    )
     assert "This run diverged" in Path("run/model/README.md").read_text()
     assert not train_here("run_dir=sound").summary["diverged"]
 
@@ -44,7 +49,34 @@ def test_a_model_whose_loss_is_not_finite_is_never_exported(steps):
     for _ in range(3):
         with pytest.raises(RunFailed, match="not finite"):
             train_here("optimizer.lr=1e30", f"train.steps={steps}", "checkpoint.every_steps=4")
-    assert not Path("run/model").exists() and status()["state"] == "failed"
+    assert not Path("run/model").exists() and (status()["state"], status()["diverged"]) == ("failed", True)
+
+
+def test_only_divergence_counts_as_divergence_whatever_the_folder_is_called():
+    class FullDisk(Callback):
+        def on_step_end(self, run):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(RunFailed, match="retry-diverged"):
+        train_here("run_dir=retry-diverged", callbacks=[FullDisk()])
+    assert not RunFolder(Path("retry-diverged")).has_diverged
+
+
+@pytest.mark.parametrize(
+    ("state", "reason", "diverged"),
+    [
+        ("failed", "The gradient was not finite for 10 steps in a row, up to step 25. Start a new run", True),
+        ("failed", "The run has diverged: its loss jumped at step 31, and 2 rollbacks have not mended that.", True),
+        ("failed", "weights/transformer.wte.weight is not finite at step 1, so that step was not saved.", True),
+        ("failed", "The loss at step 6 is not finite, so the model was not exported. Start a new run", True),
+        ("failed", "lm_head.weight in my run/step-6 is not finite, so the model was not exported.", True),
+        ("finished", "diverged: it ended worse than it began", True),
+        ("failed", "Could not write to retry-diverged/not finite: No space left on device.", False),
+    ],
+)
+def test_a_released_status_says_whether_its_run_diverged(state, reason, diverged):
+    Path("status.json").write_text(json.dumps({"format": 1, "state": state, "step": 6, "reason": reason}))
+    assert RunFolder(Path()).has_diverged == diverged
 
 
 def halve(path):

@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -118,7 +119,26 @@ def test_rollback_gives_up_after_a_few_tries():
     with pytest.raises(RunFailed, match="diverged: its loss jumped at step 31, and 2 rollbacks have not mended that"):
         overrides = "train.on_spike=rollback", "train.max_rollbacks=2", "checkpoint.every_steps=25"
         train_here("train.steps=60", *overrides, callbacks=[WreckAtStep30()])
-    assert len(events("rollback")) == 2 and status()["state"] == "failed"
+    assert len(events("rollback")) == 2 and (status()["state"], status()["diverged"]) == ("failed", True)
+
+
+def test_a_mirror_that_has_an_abandoned_checkpoint_does_not_undo_the_rollback():
+    settings = *ROLLBACK, "checkpoint.every_steps=10"
+    train_here(*settings, "run_dir=unbroken")
+    train_here(*settings, "checkpoint.mirror=far", "train.stop_at_step=41")  # inside the jump
+    shutil.copytree("run", "stale")
+
+    class StopAfterIt(Callback):
+        def on_step_end(self, run):
+            if events("rollback"):
+                run.stop()
+
+    assert train_here(*settings, callbacks=[StopAfterIt()]).step == 31  # while the mirror is out of reach
+    train_here(*settings, "checkpoint.mirror=far", "train.stop_at_step=39")
+    assert events("start")[-1]["step"] == 31 and saved_steps(RunFolder(Path("far")))[0] == 39
+    train_here(*settings, "checkpoint.mirror=far", "run_dir=stale")  # whose own step 41 is abandoned too
+    assert events("start", "stale")[-1]["step"] == 39 and curve("stale") == curve("unbroken")
+    assert len(events("rollback", "stale")) == 1
 
 
 def test_a_rollback_undoes_what_an_optimizer_keeps_in_its_groups():

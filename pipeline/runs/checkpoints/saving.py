@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from pipeline.errors import RunFailed
+from pipeline.errors import Diverged, RunFailed
 from pipeline.processes import Processes
 from pipeline.recipe import CheckpointSettings
 from pipeline.runs.checkpoints import format as checkpoint
@@ -132,27 +132,28 @@ class Saver:
             if tensor.dtype == torch.float32 and not name.startswith("extra/"):
                 values = tensor.numpy()  # numpy keeps to this thread, where torch would take the cores from training
                 if not -float("inf") < values.min() <= values.max() < float("inf"):
-                    self._give_up(draft, f"{name} is not finite at step {step}, so that step was not saved.")
+                    self._give_up(draft, f"{name} is not finite at step {step}, so that step was not saved.", Diverged)
         path = draft / shard.file
         checkpoint.write_tensors(tensors, path)
         sync(path)
         shard = shard.model_copy(update={"size_bytes": path.stat().st_size, "checksum": file_checksum(path)})
         write_text(path.with_suffix(".receipt"), shard.model_dump_json())
 
-    def _give_up(self, draft: Path, reason: str) -> None:
+    def _give_up(self, draft: Path, reason: str, kind: type[RunFailed] = RunFailed) -> None:
         """Free this process's space, and tell the main process's thread not to wait."""
         for path in draft.glob(f"*shard-{self._processes.rank:05}*"):
             path.unlink(missing_ok=True)
         if self._processes.is_main:
             shutil.rmtree(draft, ignore_errors=True)
         elif draft.is_dir():
-            write_text(draft / f"{self._processes.rank}.failure", reason)
-        raise RunFailed(reason)
+            write_text(draft / f"{self._processes.rank}.{kind.__name__}", reason)
+        raise kind(reason)
 
     def _commit(self, draft: Path, final: Path, state: RunState, extra: str) -> None:
         while len(receipts := sorted(draft.glob("*.receipt"))) < self._processes.count:
-            for failure in draft.glob("*.failure"):
-                self._give_up(draft, failure.read_text(encoding="utf-8"))
+            for kind in (Diverged, RunFailed):
+                for failure in draft.glob(f"*.{kind.__name__}"):
+                    self._give_up(draft, failure.read_text(encoding="utf-8"), kind)
             if self._abandoned.wait(0.02):
                 return
         shards = [Shard.model_validate_json(receipt.read_bytes()) for receipt in receipts]
