@@ -41,11 +41,27 @@ def table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
     return "\n".join("  ".join(starmap(aligned, enumerate(row))).rstrip() for row in cells)
 
 
+def task_metrics(scores: Mapping[str, Any]) -> list[str]:
+    """The names of a task's results, without its counts and standard errors."""
+    return [name for name in scores if name not in ("examples", "shots") and "stderr" not in name]
+
+
+def is_percentage(metric: str) -> bool:
+    return metric.startswith(("acc", "exact_match"))
+
+
+def task_figure(metric: str, value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    return (
+        f"{value:.1%}"
+        if is_percentage(metric)
+        else perplexity(value)
+        if metric.endswith("perplexity")
+        else f"{value:.4g}"
+    )
+
+
 def task_scores(scores: Mapping[str, Any]) -> str:
     """Each by its name, since HellaSwag is known by its `acc_norm` and LAMBADA by its `perplexity`."""
-    shown = {
-        name: "not finite" if value is None else perplexity(value) if name == "perplexity" else f"{value:.1%}"
-        for name, value in scores.items()
-        if name in ("acc", "acc_norm", "perplexity")
-    }
-    return ", ".join(f"{name} {value}" for name, value in shown.items())
+    return ", ".join(f"{name} {task_figure(name, scores[name])}" for name in task_metrics(scores))

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 
 import yaml
 
+from pipeline.console import warn_once
 from pipeline.errors import UserError
 from pipeline.processes import Processes
 from pipeline.recipe import Recipe
@@ -27,6 +28,21 @@ _DEEPSPEED_VARIABLES = {
     "gradient_accumulation_steps": "ACCELERATE_GRADIENT_ACCUMULATION_STEPS",
     "gradient_clipping": "ACCELERATE_GRADIENT_CLIPPING",
 }
+# Variables that ask for what is not supported: the values that don't, the launch file's key, and the remedy.
+_OFF = ("false", "no", "0", "none")
+_REFUSED = {
+    "ACCELERATE_USE_MEGATRON_LM": (_OFF, "Megatron-LM", _SUPPORTED),
+    "ACCELERATE_USE_SAGEMAKER": (_OFF, "SageMaker", _SUPPORTED),
+    "ACCELERATE_MIXED_PRECISION": (("no", "bf16", "fp16"), "{}", "Use bf16 or fp16."),
+    "ACCELERATE_DYNAMO_BACKEND": (("no", "inductor"), "dynamo_backend {}", "Use inductor, or remove it."),
+    "ACCELERATE_DYNAMO_MODE": (("default",), "dynamo_mode {}", "Remove it."),
+    "PARALLELISM_CONFIG_TP_SIZE": (("1",), "tensor parallelism", _SUPPORTED),
+    "PARALLELISM_CONFIG_CP_SIZE": (("1",), "context parallelism", _SUPPORTED),
+    "PARALLELISM_CONFIG_SP_SIZE": (("1",), "sequence parallelism", _SUPPORTED),
+    "FSDP_OFFLOAD_PARAMS": (_OFF, "fsdp_offload_params", "Remove it, or use zero3-offload."),
+    "FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD": (_OFF, "fsdp_activation_checkpointing_offload", "Remove it."),
+    "FSDP_IGNORED_MODULES": (_OFF, "fsdp_ignored_modules", "Remove it: every weight is sharded."),
+}
 # FSDP's strategies, by name and by number: whether each shards within a node only, and frees weights after a forward.
 _FSDP_STRATEGIES = {
     **dict.fromkeys(["full_shard", "1", "true"], (False, True)),
@@ -36,7 +52,7 @@ _FSDP_STRATEGIES = {
 }
 # DeepSpeed settings that would change what is computed, or by what.
 _UNSUPPORTED = ("torch_autocast", "amp", "tensor_parallel", "pipeline", "compression_training", "data_efficiency")
-_LOSSY = ("zero_quantized_weights", "zero_quantized_gradients", "zenflow")
+_LOSSY = ("zero_quantized_weights", "zero_quantized_gradients", "zenflow", "offload_optimizer.super_offload")
 
 
 @dataclass(frozen=True)
@@ -49,7 +65,10 @@ class Parallelism:
     """FSDP shards within groups of processes, and replicates across them."""
     replicas: int | None = None
     """The number of those groups. By default each node is one."""
+    shard_size: int | None = None
+    """The processes in each group, if the launch file says."""
     reshard_after_forward: bool = True
+    activation_checkpointing: bool = False
     deepspeed: Mapping[str, Any] = field(default_factory=dict)
     """DeepSpeed's config, as the user gave it."""
     train_settings: tuple[tuple[str, Any, str], ...] = ()
@@ -80,6 +99,9 @@ class Parallelism:
 
     @classmethod
     def from_environment(cls) -> Self:
+        ranks = int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("PMI_SIZE") or 1)
+        if ranks > 1 and "MASTER_ADDR" in os.environ and "RANK" not in os.environ:  # each would train alone
+            raise _unsupported("mpirun", "Use ddp.yaml, which starts CPU processes too.")
         return cls._from_variables(os.environ, Processes.from_launcher())
 
     @classmethod
@@ -94,19 +116,21 @@ class Parallelism:
         def get(name: str, default: str = "") -> str:
             return variables.get(name, default).lower()
 
-        for name, engine in (("MEGATRON_LM", "Megatron-LM"), ("SAGEMAKER", "SageMaker")):
-            if get(f"ACCELERATE_USE_{name}") == "true":
-                raise _unsupported(engine, _SUPPORTED)
-        for name, kind in (("TP", "tensor"), ("CP", "context"), ("SP", "sequence")):
-            if get(f"PARALLELISM_CONFIG_{name}_SIZE", "1") != "1":
-                raise _unsupported(f"{kind} parallelism", _SUPPORTED)
-        if (precision := get("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", "bf16", "fp16"):
-            raise _unsupported(precision, "Use bf16 or fp16.")
+        for name, (accepted, what, remedy) in _REFUSED.items():
+            if (value := get(name, accepted[0])) not in accepted:
+                raise _unsupported(what.format(value), remedy)
+        settings: list[tuple[str, Any, str]] = []
         # Accelerate says "no" when a launch file says nothing, so that leaves the choice to the recipe.
-        settings: list[tuple[str, Any, str]] = [("precision", precision, "mixed_precision")] * (precision != "no")
+        if (precision := get("ACCELERATE_MIXED_PRECISION", "no")) != "no":
+            settings.append(("precision", precision, "mixed_precision"))
         if get("ACCELERATE_DYNAMO_BACKEND", "no") != "no":
             settings.append(("compile", True, "dynamo_backend"))
         steps: Any = get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS")
+        # A size of 1 is also what Accelerate says when a launch file says nothing.
+        replicas, shard_size = (
+            None if (size := _count(key, get(f"PARALLELISM_CONFIG_{key.upper()}"))) == 1 else size
+            for key in ("dp_replicate_size", "dp_shard_size")
+        )
         parallelism = cls(processes=processes)
 
         if get("ACCELERATE_USE_DEEPSPEED") == "true":
@@ -118,17 +142,24 @@ class Parallelism:
             if size := _count(key := "train_micro_batch_size_per_gpu", _given(config, key)):
                 settings.append(("micro_batch_size", size, key))
             for section, kind in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
-                settings += [("precision", kind, f"DeepSpeed's {section}")] * bool(_given(config, f"{section}.enabled"))
+                if _given(config, f"{section}.enabled"):
+                    settings.append(("precision", kind, f"DeepSpeed's {section}"))
         elif get("ACCELERATE_USE_FSDP") == "true":
-            if get("FSDP_OFFLOAD_PARAMS") == "true":
-                raise _unsupported("fsdp_offload_params", "Remove it, or use zero3-offload.")
             strategies = [get(f"FSDP_{name}", "true") for name in ("SHARDING_STRATEGY", "RESHARD_AFTER_FORWARD")]
             if unknown := [name for name in strategies if name not in _FSDP_STRATEGIES]:
                 raise _unsupported(f"FSDP's {unknown[0].upper()}", "Use FULL_SHARD or HYBRID_SHARD, or ddp.yaml.")
             hybrid, reshard = zip(*map(_FSDP_STRATEGIES.__getitem__, strategies), strict=True)
-            replicas = _count("dp_replicate_size", get("PARALLELISM_CONFIG_DP_REPLICATE_SIZE")) or 1
-            parallelism = cls("fsdp", processes, hybrid=any(hybrid) or replicas > 1, reshard_after_forward=all(reshard))
-            parallelism = replace(parallelism, replicas=replicas if replicas > 1 else None)
+            parallelism = cls(
+                "fsdp",
+                processes,
+                hybrid=bool(replicas) or (any(hybrid) and not shard_size),
+                replicas=replicas,
+                shard_size=shard_size,
+                reshard_after_forward=all(reshard),
+                activation_checkpointing=get("FSDP_ACTIVATION_CHECKPOINTING", "false") not in _OFF,
+            )
+        if parallelism.engine != "fsdp" and (shard_size or (replicas and parallelism.engine == "deepspeed")):
+            raise _unsupported("a parallelism_config without FSDP", "Remove it, or set distributed_type to FSDP.")
         return replace(
             parallelism, train_settings=tuple(settings), accumulation_steps=_count("gradient_accumulation_steps", steps)
         )
@@ -139,6 +170,13 @@ class Parallelism:
             self._check_deepspeed(recipe)
         if self.replicas and self.processes.count % self.replicas:
             raise UserError(f"dp_replicate_size {self.replicas} doesn't divide {self.processes.count} processes.")
+        if self.shard_size not in (None, self.shards):
+            raise UserError(
+                f"dp_shard_size {self.shard_size} times dp_replicate_size {self.replicas or 1} should be the number of "
+                f"processes, which is {self.processes.count}. Change one of them."
+            )
+        if self.activation_checkpointing:
+            recipe = recipe.with_train(gradient_checkpointing=True)
         for key, value, word in self.train_settings:
             recipe = _settle(recipe, key, value, word)
         if steps := self.accumulation_steps:
@@ -184,25 +222,42 @@ def read_launch_file(path: Path) -> dict[str, Any]:
 
 def _variables(config: Mapping[str, Any]) -> dict[str, str]:
     """What `accelerate launch` would set, given this launch file."""
-
-    def section(name: str) -> Mapping[str, Any]:
-        if not isinstance(values := config.get(name) or {}, dict):
-            raise UserError(f"The launch file has a {name} that is not a mapping of keys to values.")
-        return values
-
     kinds = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP", "DEEPSPEED")
     if (kind := config["distributed_type"]) not in kinds:
         raise _unsupported(kind, f"Set distributed_type to one of {', '.join(kinds)}.")
-    variables = {
-        f"ACCELERATE_USE_{kind}": "true",
-        "ACCELERATE_MIXED_PRECISION": config.get("mixed_precision") or "no",
-        "ACCELERATE_DYNAMO_BACKEND": section("dynamo_config").get("dynamo_backend") or "no",
-        **{name: section("deepspeed_config").get(key) for key, name in _DEEPSPEED_VARIABLES.items()},
-        **{
-            key.upper(): value for name in ("fsdp_config", "parallelism_config") for key, value in section(name).items()
-        },
-    }
-    return {name: str(value) for name, value in variables.items() if value is not None}
+    if config.get("compute_environment") == "AMAZON_SAGEMAKER":
+        raise _unsupported("SageMaker", _SUPPORTED)
+    options, one_process = _options(config), kind in ("NO", "MULTI_CPU")
+    if one_process and options.get("mpirun_hostfile"):
+        raise _unsupported("mpirun", "Use ddp.yaml, which starts CPU processes too.")
+    precision = config.get("mixed_precision", "fp16" if config.get("fp16") else None)
+    variables = {f"ACCELERATE_USE_{kind}": "true", "ACCELERATE_MIXED_PRECISION": precision or "no"}
+    for key, value in options.items():
+        if kind == "DEEPSPEED" and key in _DEEPSPEED_VARIABLES:
+            variables[_DEEPSPEED_VARIABLES[key]] = value
+        elif kind != "DEEPSPEED" and key.startswith("dynamo_"):
+            variables[f"ACCELERATE_{key.upper()}"] = value or "no"
+        elif (kind == "FSDP" and key.startswith("fsdp_")) or (
+            not one_process and key.startswith("parallelism_config_")
+        ):
+            variables[key.upper()] = value
+        elif key.startswith(("dynamo_", "fsdp_")) or key in (config.get("parallelism_config") or ()):
+            warn_once(
+                f"`accelerate launch` does nothing with {key} as this launch file has it, so neither will the run."
+            )
+    return {name: str(value) for name, value in variables.items()}
+
+
+def _options(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of all sections, as Accelerate pools them. Three sections lend their name to a key that lacks it."""
+    options = {"dynamo_backend": config.get("dynamo_backend")}  # where older files have it
+    for name, section in config.items():
+        if name.endswith("_config") and section:
+            if not isinstance(section, dict):
+                raise UserError(f"The launch file has a {name} that is not a mapping of keys to values.")
+            prefix = name.removesuffix("config") if name in ("fsdp_config", "dynamo_config", "fp8_config") else ""
+            options |= {prefix + str(key).removeprefix(prefix): value for key, value in section.items()}
+    return {key: value for key, value in options.items() if value is not None}
 
 
 def _deepspeed_config(variables: Mapping[str, str]) -> dict[str, Any]:
@@ -235,10 +290,15 @@ def _deepspeed_config(variables: Mapping[str, str]) -> dict[str, Any]:
             raise UserError(f"The DeepSpeed config has its own {key}, which the recipe decides. Remove it there.")
     unsupported = [key for key in _UNSUPPORTED if _given(config, key) and _given(config, f"{key}.enabled") is not False]
     unsupported += [key for key in _LOSSY if _given(config, f"zero_optimization.{key}")]
-    for part in ("optimizer", "param"):
-        unsupported += ["NVMe offload"] * (_given(config, f"zero_optimization.offload_{part}.device") == "nvme")
-    for key in ("communication_data_type", "data_types.grad_accum_dtype"):
-        unsupported += [f"{key} {_given(config, key)}"] * (_given(config, key) not in (None, "fp32"))
+    if "nvme" in (_given(config, f"zero_optimization.offload_{part}.device") for part in ("optimizer", "param")):
+        unsupported.append("NVMe offload")
+    # Below a ratio of 1, DeepSpeed steps the rest with an AdamW of its own.
+    only = {
+        "communication_data_type": "fp32",
+        "data_types.grad_accum_dtype": "fp32",
+        "zero_optimization.offload_optimizer.ratio": 1,
+    }
+    unsupported += [f"{key} {_given(config, key)}" for key in only if _given(config, key) not in (None, only[key])]
     if unsupported:
         raise _unsupported(f"DeepSpeed's {unsupported[0]}", "Remove it.")
     return config

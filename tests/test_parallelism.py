@@ -1,6 +1,9 @@
 """Launch files that contradict the recipe. The variables are those that `accelerate launch` sets."""
 
+import dataclasses
 import json
+import os
+import re
 from pathlib import Path
 
 import pytest
@@ -51,6 +54,11 @@ def test_a_launch_file_settles_what_the_recipe_leaves_open(monkeypatch):
         ({"zero_optimization": {"stage": 0}}, "seed=0", "stage 0 is not supported"),
         ({"zero_optimization": {"stage": 3, "zero_quantized_gradients": True}}, "seed=0", "zero_quantized_gradients"),
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "seed=0", "NVMe"),
+        (
+            {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu", "ratio": 0.3}}},
+            "seed=0",
+            "ratio 0.3",
+        ),
     ],
 )
 def test_a_deepspeed_config_that_would_change_the_run_is_refused(config, override, message, monkeypatch):
@@ -88,25 +96,135 @@ OWN_LAUNCH_FILES = [
 ]
 
 
-@pytest.mark.parametrize("launch", [*shipped(LAUNCH), *OWN_LAUNCH_FILES], ids=str)
-def test_a_launch_file_means_to_submit_what_accelerate_makes_it_mean_to_train(launch, monkeypatch):
-    from accelerate.commands.launch import _validate_launch_command, launch_command_parser
-    from accelerate.utils.launch import prepare_deepspeed_cmd_env, prepare_multi_gpu_env
+def readings(config):
+    """What `train` makes of a launch file by way of Accelerate's own code, and what `plan` and `submit` make of it."""
+    from accelerate.commands import launch
+    from accelerate.utils import launch as prepare
 
-    path = shipped(LAUNCH)[launch] if isinstance(launch, str) else Path("own.yaml")
-    if isinstance(launch, dict):
-        path.write_text(yaml.safe_dump(launch | {"compute_environment": "LOCAL_MACHINE", "num_processes": 2}))
-    arguments = launch_command_parser().parse_args(["--config_file", str(path), "--main_process_port", "0", "x.py"])
-    arguments, defaults, _ = _validate_launch_command(arguments)
-    arguments.deepspeed_fields_from_accelerate_config = ""
-    variables = (
-        prepare_deepspeed_cmd_env(arguments)[1] if defaults.deepspeed_config else prepare_multi_gpu_env(arguments)
+    path = Path("own.yaml")
+    path.write_text(yaml.safe_dump({"num_processes": 4} | config))
+    arguments = launch.launch_command_parser().parse_args(["--config_file", str(path), "--main_process_port", "0", "x"])
+    arguments, _, _ = launch._validate_launch_command(arguments)
+    arguments.deepspeed_fields_from_accelerate_config, count = "", 4
+    if arguments.use_deepspeed:
+        variables = prepare.prepare_deepspeed_cmd_env(arguments)[1]
+    elif arguments.multi_gpu or arguments.use_fsdp:
+        variables = prepare.prepare_multi_gpu_env(arguments)
+    else:
+        variables, count = prepare.prepare_simple_launcher_cmd_env(arguments)[1], 1
+
+    def outcome(read):
+        try:
+            parallelism = read()
+            return parallelism, parallelism.resolve(recipe).train
+        except UserError as error:
+            return str(error).replace("own.yaml", "The launch file")
+
+    recipe = load_recipe("recipe.yaml")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "environ", variables | {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)})
+        in_train = outcome(Parallelism.from_environment)
+    assert in_train == outcome(lambda: Parallelism.from_launch_file(path, Processes(0, count, count))), config
+    return in_train
+
+
+@pytest.mark.parametrize("launch", [*shipped(LAUNCH), *OWN_LAUNCH_FILES], ids=str)
+def test_a_launch_file_means_to_submit_what_accelerate_makes_it_mean_to_train(launch):
+    parallelism, _ = readings(
+        launch if isinstance(launch, dict) else yaml.safe_load(shipped(LAUNCH)[launch].read_text())
     )
-    for name, value in (variables | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}).items():
-        monkeypatch.setenv(name, value)
-    parallelism = Parallelism.from_environment()
-    assert parallelism == Parallelism.from_launch_file(path, Processes(0, 2, 2))
-    assert parallelism.resolve(load_recipe("recipe.yaml")) and (isinstance(launch, dict) or parallelism.name == launch)
+    assert isinstance(launch, dict) or parallelism.name == launch
+
+
+# A value for each key, and what then holds of the launch and of the recipe's `train`.
+OBEYED = {
+    "mixed_precision": ("bf16", lambda launch, train: train.precision == "bf16"),
+    "dynamo_backend": ("INDUCTOR", lambda launch, train: train.compile is True),
+    "zero_stage": (3, lambda launch, train: launch.name == "zero3"),
+    "offload_optimizer_device": ("cpu", lambda launch, train: launch.offload_optimizer),
+    "offload_param_device": ("cpu", lambda launch, train: "offload_param" in launch.deepspeed["zero_optimization"]),
+    "deepspeed_config_file": ("ds.json", lambda launch, train: launch.name == "zero1"),
+    "gradient_accumulation_steps": (2, lambda launch, train: train.micro_batch_size == 1),
+    "fsdp_sharding_strategy": ("HYBRID_SHARD", lambda launch, train: launch.name == "hsdp"),
+    "fsdp_reshard_after_forward": (False, lambda launch, train: not launch.reshard_after_forward),
+    "fsdp_activation_checkpointing": (True, lambda launch, train: train.gradient_checkpointing),
+    "parallelism_config_dp_replicate_size": (2, lambda launch, train: launch.shards == 2),
+    "parallelism_config_dp_shard_size": (4, lambda launch, train: launch.shards == 4),
+}
+REFUSED = {
+    "gradient_clipping": 3.0,
+    "dynamo_backend": "TENSORRT",
+    "dynamo_mode": "max-autotune",
+    "fsdp_offload_params": True,
+    "fsdp_activation_checkpointing_offload": True,
+    "fsdp_ignored_modules": "lm_head",
+    **{f"parallelism_config_{name}_size": 2 for name in ("dp_shard", "tp", "cp", "sp")},
+}
+NO_CONCERN_OF_THE_RUN = {
+    "it picks the engine": "distributed_type use_(deepspeed|fsdp|parallelism_config) multi_gpu .*_config",
+    "the launcher obeys it": "help config_file quiet (use_)?cpu num_.* gpu_ids same_network machine_rank main_.* tee "
+    "log_dir role rdzv_.* max_restarts monitor_interval module no_python training_script.* "
+    "deepspeed_(hostfile|.*_filter|multinode_launcher)",
+    "it matters only with something that is refused": "compute_environment aws_.* (use_)?megatron_lm.* fp8_.* tpu.* vm "
+    "env downcast_bf16 command(s|_file) mpirun_hostfile offload_.*_nvme_path parallelism_config_[cs]p_(?!size).*",
+    "it tunes what we do in our own way, with the same results": "debug enable_cpu_affinity dynamo_use_.* "
+    "zero3_(init_flag|save_16bit_model) deepspeed_moe_layer_cls_names fsdp_(version|min_num_params|auto_wrap_policy|"
+    "transformer_layer_cls_to_wrap|(for|back)ward_prefetch|state_dict_type|use_orig_params|cpu_ram_efficient_loading|"
+    "sync_module_states)",
+}
+
+
+def test_every_key_that_accelerate_knows_is_obeyed_refused_or_harmless():
+    from accelerate.commands.config.config_args import ClusterConfig
+    from accelerate.commands.launch import launch_command_parser
+
+    known = {action.dest for action in launch_command_parser()._actions}
+    known |= {field.name for field in dataclasses.fields(ClusterConfig)}
+    harmless = re.compile("|".join(" ".join(NO_CONCERN_OF_THE_RUN.values()).split()))
+    assert {key for key in known if not harmless.fullmatch(key)} == {*OBEYED, *REFUSED} & known
+
+
+def launch_files(key, value):
+    """With the key in each spelling that Accelerate takes, under the engine that it is for and under the others."""
+    section = next(
+        (f"{name}_config" for name in ("fsdp", "dynamo", "parallelism") if key.startswith(name)), "deepspeed_config"
+    )
+    spellings = {key, re.sub("^(fsdp|dynamo)_", "", key)}
+    configs = [{key: value}] if key == "mixed_precision" else [{section: {name: value}} for name in spellings]
+    own = "DEEPSPEED" if section == "deepspeed_config" else "FSDP"
+    for kind in (own, *{"NO", "MULTI_GPU", "FSDP", "DEEPSPEED"} - {own}):
+        for config in configs:
+            yield kind == own, {"distributed_type": kind, "fsdp_config": {"fsdp_version": 2}} | config
+
+
+@pytest.mark.parametrize("key", OBEYED)
+def test_a_key_is_obeyed_alike_by_train_plan_and_submit(key):
+    Path("ds.json").write_text('{"zero_optimization": {"stage": 1}}')
+    value, holds = OBEYED[key]
+    for applies, config in launch_files(key, value):
+        reading = readings(config)
+        assert not applies or holds(*reading), config
+
+
+@pytest.mark.parametrize("key", REFUSED)
+def test_a_key_is_refused_alike_by_train_plan_and_submit(key):
+    for applies, config in launch_files(key, REFUSED[key]):
+        reading = readings(config)
+        assert not applies or isinstance(reading, str), config
+
+
+def test_keys_from_older_launch_files_are_read_as_accelerate_reads_them():
+    _, train = readings({"distributed_type": "MULTI_GPU", "fp16": True, "dynamo_backend": "INDUCTOR"})
+    assert (train.precision, train.compile) == ("fp16", True)
+
+
+def test_processes_that_mpirun_started_are_refused_since_each_would_train_alone(monkeypatch):
+    Path("own.yaml").write_text("distributed_type: MULTI_CPU\nmpirun_config: {mpirun_hostfile: hosts}")
+    with pytest.raises(UserError, match="mpirun"):
+        Parallelism.from_launch_file(Path("own.yaml"))
+    monkeypatch.setattr(os, "environ", {"OMPI_COMM_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"})
+    with pytest.raises(UserError, match="mpirun"):
+        Parallelism.from_environment()
 
 
 @pytest.mark.slow

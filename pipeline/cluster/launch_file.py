@@ -26,6 +26,7 @@ def copy_for_job(
     if parallelism.engine == "ddp":
         # In accelerate 1.16 the other two start one process, whatever is asked, and kill it 5 seconds after SIGTERM.
         config["distributed_type"] = "MULTI_GPU"
+        config.pop("parallelism_config", None)  # which only repeats the number of processes, or was ignored
     elif parallelism.engine == "deepspeed":
         zero = config["deepspeed_config"] = dict(config.get("deepspeed_config") or {})
         zero["deepspeed_multinode_launcher"] = "standard"  # the others reach the nodes over ssh, and srun already has

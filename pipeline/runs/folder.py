@@ -59,6 +59,11 @@ class RunFolder:
         return self.path / "events.jsonl"
 
     @property
+    def evaluations(self) -> Path:
+        """What `pipeline eval` found for the run's checkpoints."""
+        return self.path / "evaluations.jsonl"
+
+    @property
     def status(self) -> Path:
         return self.path / "status.json"
 

@@ -76,7 +76,7 @@ def refuse_another_run(run: RunFolder, identity: Identity) -> None:
 
 def refuse_reading_own_files(run: RunFolder, data: DataSettings) -> None:
     """A corpus that took in the run's own files would change with every step, and the run could never resume."""
-    for source in (*data.sources, *data.validation_sources, *data.decontaminate):
+    for source in (*data.sources, *data.validation_sources, *(data.decontaminate or ())):
         for pattern, file in product(source.files or (), (run.record, run.metrics, run.model / "README.md")):
             if would_match(pattern, file):
                 raise UserError(f"{pattern} would take in the files of run_dir {run.path}. Choose a run_dir elsewhere.")
