@@ -1,10 +1,11 @@
 """What `sweep` and `ladder` share: the options that say where their runs train."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pipeline.errors import UserError
+from pipeline.errors import RunFailed, UserError
 
 if TYPE_CHECKING:
     from pipeline.cluster.request import Request
@@ -40,6 +41,14 @@ def slurm_request(
         name = next(iter(given)).replace("gpus", "gpus-per-node")
         raise UserError(f"--{name} is for Slurm. Add --submit, or leave it out to train here, one run to a GPU.")
     return Request(**given) if submit else None
+
+
+def fail_for(run_dirs: list[str], output: Path) -> None:
+    if run_dirs:
+        raise RunFailed(
+            f"{len(run_dirs)} of the runs failed, or did not reach their mirror: see above, and "
+            f"{output / 'logs' / Path(run_dirs[0]).name}.log. The same command tries again."
+        )
 
 
 def say_how_to_go_on(job_id: str | None, stopped: bool) -> None:

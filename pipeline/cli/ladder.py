@@ -1,5 +1,6 @@
 """`pipeline ladder`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -46,7 +47,6 @@ def ladder(
     else:
         print(f"\n{as_text(result)}\n\nReport: {result.report}")
         experiment.say_how_to_go_on(result.job_id, not result.complete and not result.failed)
-    if failed := [rung for rung in result.rungs if rung.state == "failed"]:
-        raise RunFailed(f"{len(failed)} of the rungs failed: see {failed[0].log}. The same command tries them again.")
+    experiment.fail_for(result.failed, Path(result.report).parent)
     if result.complete and not result.forecast and not dry_run:
         raise RunFailed("Too many rungs diverged for a forecast. Lower the learning rate, and choose another --output.")

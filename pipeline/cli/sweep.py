@@ -6,7 +6,6 @@ import typer
 
 from pipeline.cli import experiment
 from pipeline.cli.arguments import AsJson, Overrides, RecipeName, print_json
-from pipeline.errors import RunFailed
 
 app = typer.Typer()
 
@@ -18,7 +17,9 @@ def sweep(
     vary: Annotated[
         list[str] | None, typer.Option(metavar="KEY=A,B,...", help="Values to try. Repeat it for a grid.")
     ] = None,
-    seeds: Annotated[int, typer.Option(min=1, help="Runs of each setting. It takes 2 to tell a gap from noise.")] = 1,
+    seeds: Annotated[
+        int, typer.Option(min=1, help="Runs of each setting. Use 3 or more to tell a gap from noise.")
+    ] = 1,
     output: Annotated[
         str | None, typer.Option("--output", "-o", metavar="DIR", help="By default the recipe's run_dir and -sweep.")
     ] = None,
@@ -46,5 +47,4 @@ def sweep(
     else:
         print(f"\n{as_text(result.comparison)}\n\nReport: {result.report}")
         experiment.say_how_to_go_on(result.job_id, not result.is_complete and not result.failed)
-    if failed := result.failed:
-        raise RunFailed(f"{len(failed)} of the runs failed: see {failed[0].log}. The same command tries them again.")
+    experiment.fail_for([run.recipe.run_dir for run in result.failed], result.report.parent)

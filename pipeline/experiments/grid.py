@@ -1,7 +1,6 @@
 """A recipe, the values to try and a number of seeds, as the runs of a sweep, each with its recipe checked."""
 
 import hashlib
-import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError
-from pipeline.recipe import Recipe, dump_recipe, load_recipe
-from pipeline.recipe.parsing import parse
-from pipeline.report.settings import changed_settings, decisive_settings, read_settings
+from pipeline.recipe import Decides, Recipe, dump_recipe, load_recipe
+from pipeline.recipe.loading import value_at
+from pipeline.report.settings import changed_settings, flatten, marked, read_settings, short_names, spelled
+from pipeline.runs.branching import find_origin
 from pipeline.runs.folder import RunFolder
+from pipeline.runs.identity import changes
 from pipeline.storage import write_text
 
 MAX_RUNS = 1000  # also what a Slurm array holds by default
@@ -56,22 +57,27 @@ class Run:
         """A result that was trained with other settings would be ranked as if it had these."""
         if not (self.folder.has_progress and self.folder.recipe.exists()):
             return
-        old = decisive_settings(read_settings(self.recipe_file if self.recipe_file.exists() else self.folder.recipe))
-        if changed := changed_settings(old, decisive_settings(parse(dump_recipe(self.recipe), self.name))):
+        identity = (self.folder.read_record() or {}).get("identity") or {}
+        changed = changes(identity, find_origin(self.recipe).identity(self.recipe)) + self._changed(Decides.RESULTS)
+        if changed:
             raise UserError(
                 f"{self.folder.path} was trained with other settings: {'; '.join(changed)}. Choose another --output."
             )
 
+    def changed_data(self) -> list[str]:
+        return [change for change in self._changed(Decides.INDIRECTLY) if change.startswith("data.")]
+
+    def _changed(self, mark: Decides) -> list[str]:
+        old, new = read_settings(self.folder), flatten(self.recipe.model_dump(mode="json"))
+        return changed_settings(marked(old, mark, mark), marked(new, mark, mark))
+
 
 @dataclass(frozen=True)
 class Arm:
+    name: str
     settings: dict[str, Any]
     runs: list[Run]
     """One for each seed."""
-
-    @property
-    def name(self) -> str:
-        return " ".join(f"{key}={_spelled(value)}" for key, value in self.settings.items()) or "the recipe"
 
 
 @dataclass(frozen=True)
@@ -95,13 +101,15 @@ def make_grid(
     points = [[f"{key}={value}" for key, value in zip(axes, values, strict=True)] for values in product(*axes.values())]
     recipes = [_load(recipe, overrides, point) for point in points]
     folder = output_folder(output, recipes[0], "sweep")
+    settings = [dict(_setting(loaded, each) for each in point) for point, loaded in zip(points, recipes, strict=True)]
+    names = short_names([{key: spelled(value) for key, value in each.items()} for each in settings])
 
     arms: list[Arm] = []
-    for point, loaded in zip(points, recipes, strict=True):
-        settings = dict(_setting(loaded, override) for override in point)
+    for name, point, loaded, values in zip(names, points, recipes, settings, strict=True):
         if (first := recipes.index(loaded)) < len(arms):
             raise UserError(f"{' '.join(points[first])} and {' '.join(point)} make the same recipe. Leave one out.")
-        arms.append(Arm(settings, [make_run(loaded, settings, loaded.seed + n, folder) for n in range(seeds)]))
+        runs = [make_run(loaded, values, loaded.seed + n, folder) for n in range(seeds)]
+        arms.append(Arm(name or "the recipe", values, runs))
     return Grid(folder, arms)
 
 
@@ -117,13 +125,13 @@ def output_folder(output: str | Path | None, recipe: Recipe, command: str) -> Pa
 
 def make_run(recipe: Recipe, settings: dict[str, Any], seed: int, output: Path) -> Run:
     """Named for `settings`, which `recipe` already has, and the seed."""
-    spelled = ",".join(f"{key}={_spelled(value)}" for key, value in sorted(settings.items()))
+    text = ",".join(f"{key}={spelled(value)}" for key, value in sorted(settings.items()))
     # No capitals, because on some file systems they make no difference.
-    if (safe := re.sub(r"[^a-z0-9_.,=+-]+", "_", spelled.lower())[:_LONGEST_NAME]) != spelled:
-        safe += "-" + hashlib.sha256(spelled.encode(errors="replace")).hexdigest()[:8]
+    if (safe := re.sub(r"[^a-z0-9_.,=+-]+", "_", text.lower())[:_LONGEST_NAME]) != text:
+        safe += "-" + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
     name = f"{safe},seed={seed}".lstrip(",")
     changes: dict[str, Any] = {"seed": seed, "run_dir": str(output / "runs" / name)}
-    if mirror := getattr(recipe.checkpoint, "mirror", None):  # or each run would resume from another's checkpoint
+    if mirror := recipe.checkpoint.mirror:  # or each run would resume from another's checkpoint
         changes["checkpoint"] = recipe.checkpoint.model_copy(update={"mirror": f"{mirror.rstrip('/')}/{name}"})
     return Run(name, recipe.model_copy(update=changes), output)
 
@@ -168,12 +176,9 @@ def _load(recipe: str | Path, overrides: Sequence[str], point: list[str]) -> Rec
 def _setting(recipe: Recipe, override: str) -> tuple[str, Any]:
     """The value as the recipe has it, so that 1e-3 and 0.001 are one arm. A group of keys stays as it was typed."""
     key, _, typed = override.partition("=")
-    value: Any = recipe.model_dump(mode="json")
-    for part in key.split("."):
-        value = value[int(part) if part.isdecimal() else part]
+    try:
+        value = value_at(recipe.model_dump(mode="json"), key)
+    except (UserError, LookupError, TypeError):  # The override has renamed its entry.
+        return key, typed
     is_group = isinstance(value, dict) or (isinstance(value, list) and any(isinstance(item, dict) for item in value))
     return key, typed if is_group else value
-
-
-def _spelled(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

@@ -8,16 +8,26 @@ from typing import Any
 
 from pipeline.cluster.request import Request
 from pipeline.errors import UserError
+from pipeline.experiments.conducting import alone_in, complete
 from pipeline.experiments.grid import Run, make_run, output_folder
 from pipeline.experiments.rungs import Scaled, choose_rungs
 from pipeline.experiments.scaling_law import CONFIDENCE, Fit, Point, fit
-from pipeline.experiments.sweep import alone_in, complete, refuse_changed_corpus
 from pipeline.planning.inputs import planned_config
 from pipeline.recipe import Recipe, load_recipe
-from pipeline.report.forecast import FILE_NAME, BestSize, Forecast, LadderResult, Rung, RungState, Target, loss_settings
+from pipeline.report.forecast import (
+    FILE_NAME,
+    BestSize,
+    Forecast,
+    LadderResult,
+    Rung,
+    RungState,
+    Target,
+    changed_loss_settings,
+    loss_settings,
+)
 from pipeline.report.history import History, read_history
 from pipeline.report.ladder import write_ladder
-from pipeline.report.settings import changed_settings
+from pipeline.report.scores import LOSS, Basis
 from pipeline.runs.folder import RunFolder
 from pipeline.storage import write_json
 
@@ -77,9 +87,8 @@ def ladder(
         return planned.listed()
     with alone_in(planned.output, "ladder"):
         # The longest go first, so that several GPUs end together.
-        result = planned.listed(*complete(runs[::-1], planned.output, jobs, submit))
-        finished = [read_history(run.folder.path, run.name) for run in runs if run.folder.is_finished]
-        refuse_changed_corpus(finished)
+        result = planned.listed(*complete(runs[::-1], jobs, submit))
+        finished = [read_history(run.folder, run.name) for run in runs if run.folder.is_finished]
         if fitted := _fit(result):
             result = _with_forecast(result, planned.target, fitted, finished[0])
         write_ladder(result, fitted.law.at if fitted else None)
@@ -193,14 +202,16 @@ def _best_size(target: Scaled, fitted: Fit, points: Sequence[Point]) -> BestSize
 
 
 def _actual_loss(recipe: Recipe, rung: History) -> float | None:
-    """If the recipe's run folder holds this recipe, finished, on the rungs' corpus."""
+    """If the recipe's run folder holds this recipe, finished, on the rungs' corpus and validation tokens."""
     folder = RunFolder(Path(recipe.run_dir))
     with suppress(UserError):  # whatever is wrong with that run is no fault of the ladder's
-        if folder.is_finished and not changed_settings(
+        if folder.is_finished and not changed_loss_settings(
             loss_settings(load_recipe(folder.recipe)), loss_settings(recipe)
         ):
-            identity = (folder.read_record() or {}).get("identity") or {}
-            return _loss(folder) if identity.get("data.sources") == rung.identity.get("data.sources") else None
+            run = read_history(folder, "")
+            same_tokens = run.last("step") in Basis.of([rung.scores]).series(run.scores, LOSS)
+            if same_tokens and run.identity.get("data.sources") == rung.identity.get("data.sources"):
+                return _loss(folder)
     return None
 
 

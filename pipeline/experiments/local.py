@@ -11,10 +11,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import psutil
+
 from pipeline.console import Progress, duration, say
-from pipeline.errors import RunFailed, UserError
 from pipeline.experiments.grid import Run
-from pipeline.processes import Processes
+from pipeline.processes import STARTED_BY, Processes
 from pipeline.runs.journal import last_line
 
 _PIPELINE = (sys.executable, "-m", "pipeline")
@@ -28,14 +29,17 @@ class _Slot:
     """The run, its process, and when it began."""
 
 
-def prepare(runs: Sequence[Run]) -> None:
-    """Once for each corpus, with all the cores, and before any GPU is taken."""
-    by_need = {
-        (run.recipe.data.model_dump_json(), run.recipe.model.init_from, str(run.recipe.eval)): run for run in runs
-    }
-    for run in by_need.values():
-        if code := subprocess.call([*_PIPELINE, "prepare", run.recipe_file.absolute()], stdout=subprocess.DEVNULL):
-            raise (UserError if code == 2 else RunFailed)("The data could not be prepared, so nothing was trained.")
+def wait_for_orphans(runs: Sequence[Run]) -> None:
+    """The runs of a sweep that was killed save and stop by themselves. Until they have, they hold their GPUs."""
+    commands = [_arguments(run) for run in runs]
+
+    def orphans() -> list[int]:
+        return [p.pid for p in psutil.process_iter(["cmdline"]) if (p.info["cmdline"] or [])[-2:] in commands]
+
+    if found := orphans():
+        say(f"Waiting for an earlier command's runs to save and stop (process {', '.join(map(str, found))}).")
+    while found and orphans():
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
 def train(runs: Sequence[Run], jobs: int | None = None) -> list[Run]:
@@ -69,7 +73,7 @@ def _slots(jobs: int | None, runs: int) -> list[_Slot]:
     threads = os.environ.get("PIPELINE_THREADS") or str(Processes(count_on_node=count).cores)
     return [
         _Slot(
-            {**os.environ, "PIPELINE_THREADS": threads}
+            {**os.environ, "PIPELINE_THREADS": threads, STARTED_BY: str(os.getpid())}
             | ({"CUDA_VISIBLE_DEVICES": gpus[n % len(gpus)]} if gpus else {})
         )
         for n in range(count)
@@ -84,10 +88,14 @@ def _gpus() -> list[str]:
     return [gpu for gpu in (visible or "").replace(",", " ").split() if gpu != "-1"]
 
 
+def _arguments(run: Run) -> list[str]:
+    return ["train", str(run.recipe_file.resolve())]
+
+
 def _start(run: Run, environment: dict[str, str]) -> tuple[Run, subprocess.Popen[bytes], float]:
     run.log.parent.mkdir(parents=True, exist_ok=True)
     with run.log.open("ab") as log:
-        command = [*_PIPELINE, "train", str(run.recipe_file.absolute())]
+        command = [*_PIPELINE, *_arguments(run)]
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
     return run, process, time.monotonic()
 
@@ -97,10 +105,7 @@ def _outcome(run: Run, failed: bool) -> str:
         return "diverged"
     if failed:
         return "failed. " + run.log.read_text(errors="replace").strip().rpartition("\n")[2]
-    last = last_line(run.folder.metrics)
-    if run.folder.is_finished and "val_loss" in last:
-        return f"val_loss {last['val_loss']:.4f}"
-    return f"ended at step {last.get('step', 0)}"
+    return "finished" if run.folder.is_finished else f"ended at step {last_line(run.folder.metrics).get('step', 0)}"
 
 
 @contextmanager

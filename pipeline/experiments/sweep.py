@@ -1,20 +1,15 @@
 """`pipeline sweep`: train what is still to train of a grid, then rank its arms."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pipeline.cluster.request import Request
-from pipeline.console import say
-from pipeline.errors import UserError
-from pipeline.experiments import array, local
+from pipeline.experiments.conducting import alone_in, complete
 from pipeline.experiments.grid import Arm, Grid, Run, make_grid
-from pipeline.locks import lease, try_acquire
-from pipeline.processes import under_launcher
 from pipeline.report.comparison import Comparison, Group
-from pipeline.report.history import History, read_history
+from pipeline.report.history import read_history
 from pipeline.report.runs import write_comparison
 from pipeline.report.summary import group_json
 from pipeline.storage import write_json
@@ -28,6 +23,7 @@ class SweepResult:
     edges: list[str]
     """The keys whose best value is the least or the greatest that was tried."""
     failed: list[Run]
+    """In training, or in their copy to the mirror."""
     job_id: str | None
     """The Slurm array that is to train the unfinished runs."""
 
@@ -42,8 +38,11 @@ class SweepResult:
     def as_json(self) -> dict[str, Any]:
         folders = {arm.name: [run.recipe.run_dir for run in arm.runs] for arm in self.grid.arms}
         return {
-            "arms": [group_json(group) | {"runs": folders[group.name]} for group in self.comparison.ranked],
+            "arms": [
+                group_json(self.comparison, group) | {"runs": folders[group.name]} for group in self.comparison.ranked
+            ],
             "decisive": self.comparison.decisive,
+            "verdict": self.comparison.verdict,
             "complete": self.is_complete,
             "at_edge": self.edges,
             "notes": self.comparison.notes,
@@ -66,71 +65,26 @@ def sweep(
     """Train every combination of `vary`'s values with each seed, here or on Slurm. A second call carries on."""
     grid = make_grid(recipe, overrides, vary, seeds, output)
     with alone_in(grid.output, "sweep"):
-        failed, job_id = complete(grid.runs, grid.output, jobs, submit)
-        groups = [_group(arm) for arm in grid.arms]
-        refuse_changed_corpus(run for group in groups for run in group.runs)
-        edges = dict(_edges(Comparison(groups)))
-        result = SweepResult(grid, Comparison(groups, list(edges.values())), list(edges), failed, job_id)
+        failed, job_id = complete(grid.runs, jobs, submit)
+        comparison = Comparison([_group(arm) for arm in grid.arms])
+        edges = dict(_edges(comparison))
+        comparison.more_notes += edges.values()
+        result = SweepResult(grid, comparison, list(edges), failed, job_id)
         write_comparison(result.comparison, result.report)
         write_json(grid.output / "sweep.json", result.as_json())
     return result
 
 
-def complete(
-    runs: Sequence[Run], output: Path, jobs: int | None = None, submit: Request | None = None
-) -> tuple[list[Run], str | None]:
-    """Train those of `runs` that have no result, or queue them. Returns the runs that failed, and the array's id."""
-    for run in runs:
-        run.refuse_changed_recipe()
-    if not (to_do := [run for run in runs if not run.has_result]):
-        return [], None
-    if job_id := array.queued_job(output):
-        say(f"Job {job_id} is still in the queue, so nothing more is started.")
-        return [], job_id
-    if done := len(runs) - len(to_do):
-        say(f"{done} of {len(runs)} runs are already done.")
-    for run in to_do:
-        run.write_recipe()
-    if submit:
-        return [], array.submit(to_do, output, submit, jobs)
-    local.prepare(to_do)
-    return local.train(to_do, jobs), None
-
-
-@contextmanager
-def alone_in(output: Path, command: str) -> Iterator[None]:
-    """Holds the folder, so that no run is started twice."""
-    if under_launcher():
-        raise UserError(f"A {command} starts its own processes, one for each GPU. Run it without a launcher.")
-    output.mkdir(parents=True, exist_ok=True)
-    if not try_acquire(claim := lease(output / f".{command}.lock")):
-        raise UserError(f"Another {command} is running in {output}. To see it: pipeline report {output}")
-    try:
-        yield
-    finally:
-        claim.release()
-
-
 def _group(arm: Arm) -> Group:
-    started = [read_history(run.folder.path, run.name) for run in arm.runs if run.folder.recipe.exists()]
-    return Group(arm.name, arm.settings, started, not_started=len(arm.runs) - len(started))
-
-
-def refuse_changed_corpus(runs: Iterable[History]) -> None:
-    first_with: dict[str, History] = {}
-    for run in (run for run in runs if run.is_finished):
-        first = first_with.setdefault(str(run.recipe["data"]), run)
-        if first.identity.get("data.sources") != run.identity.get("data.sources"):
-            raise UserError(
-                f"The corpus changed between {first.path} and {run.path}, so they can't be compared. "
-                "Delete the runs that had the wrong one, and run the command again."
-            )
+    started = [run for run in arm.runs if run.folder.recipe.exists()]
+    histories = [read_history(run.folder, f"{arm.name} seed {run.recipe.seed}") for run in started]
+    return Group(arm.name, arm.settings, histories, not_started=len(arm.runs) - len(started))
 
 
 def _edges(comparison: Comparison) -> Iterator[tuple[str, str]]:
     """Each numeric key whose best value has nothing tried beyond it, with advice."""
     best = comparison.ranked[0]
-    if not best.loss or any(group.unfinished for group in comparison.groups):
+    if any(group.unfinished or not (group.diverged or group.loss) for group in comparison.groups) or not best.loss:
         return
     for key, value in best.settings.items():
         tried = [group.settings[key] for group in comparison.groups]

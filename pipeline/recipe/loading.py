@@ -1,6 +1,7 @@
 """A recipe file, the recipes that it extends, and overrides, merged into one `Recipe`."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ from pipeline.errors import UserError
 from pipeline.recipe.mistakes import explain
 from pipeline.recipe.parsing import parse, parse_file
 from pipeline.recipe.schema import Recipe
+from pipeline.recipe.schema.data import Source, unique_names
 from pipeline.recipe.shipped import RECIPES, find
+from pipeline.recipe.values import as_list
 
 _LENGTHS = {"steps": "tokens", "tokens": "steps"}
 
@@ -88,16 +91,48 @@ def _split_override(override: str) -> tuple[str, Any]:
 def _override(values: Any, path: list[str], value: Any, key: str) -> Any:
     if not path:
         return _merge(values, value)
-    first, *rest = path
-    if first.isdecimal():
-        items = list(values) if isinstance(values, list) else [] if values is None else [values]
-        index = int(first)
-        if index > len(items):
-            raise UserError(f"{key}: that list has {len(items)} entries, numbered from 0.")
+    if entry := _find_entry(values, path, key):
+        (index, rest), items = entry, [] if values is None else list(as_list(values))
         old = items[index] if index < len(items) else None
         items[index : index + 1] = [_override({"files": old} if isinstance(old, str) else old, rest, value, key)]
         return items
-    if isinstance(values, list):
-        raise UserError(f"{key}: say which entry of the list, as in {key.removesuffix('.'.join(path))}0.{first}.")
     settings = values if isinstance(values, dict) else {}
-    return settings | {first: _override(settings.get(first), rest, value, key)}
+    return settings | {path[0]: _override(settings.get(path[0]), path[1:], value, key)}
+
+
+def value_at(values: Any, key: str) -> Any:
+    """In a dumped recipe, what an override of `key` would replace."""
+    path = key.split(".")
+    while path:
+        name, path = _find_entry(values, path, key) or (path[0], path[1:])
+        values = values[name]
+    return values
+
+
+def entry_names(entries: list[Any]) -> list[str]:
+    """What an override calls each entry of a list: its name, which a source may take from its path, or its number."""
+    entries = [{"files": entry} if isinstance(entry, str) else entry for entry in entries]
+    entries = [entry if isinstance(entry, dict) else {} for entry in entries]
+    with suppress(ValidationError):
+        return unique_names([Source(**{key: entry.get(key) for key in ("files", "hub", "name")}) for entry in entries])
+    return [str(entry.get("name") or number) for number, entry in enumerate(entries)]
+
+
+def _find_entry(values: Any, path: list[str], key: str) -> tuple[int, list[str]] | None:
+    """The entry of a list that `path` begins with, and the rest of `path`. One source alone counts as a list."""
+    is_list = isinstance(values, list)
+    is_source = isinstance(values, str) or (isinstance(values, dict) and not values.keys().isdisjoint(("files", "hub")))
+    entries = values if is_list else [values] if is_source else []
+    if path[0].isdecimal() and int(path[0]) <= len(entries):
+        return int(path[0]), path[1:]
+    names = entry_names(entries)
+    for length in range(len(path) - (not is_list), 0, -1):  # a name may have dots in it
+        if (name := ".".join(path[:length])) in names:
+            return names.index(name), path[length:]
+    if path[0].isdecimal():
+        raise UserError(f"{key}: that list has {len(entries)} entries, numbered from 0.")
+    if is_list or (is_source and len(path) > 1 and path[0] not in Source.model_fields):
+        example = f"{key.removesuffix('.'.join(path))}{names[0] if names else 0}.{path[-1]}"
+        known = f" Its entries are {', '.join(names)}." if names else ""
+        raise UserError(f"{key}: say which entry of the list, by name or number, as in {example}.{known}")
+    return None

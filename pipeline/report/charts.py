@@ -4,26 +4,29 @@ import html
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from itertools import cycle
 from typing import Any
 
 import numpy as np
+from plotly.colors import sample_colorscale
 
-from pipeline.report.comparison import Group
-from pipeline.report.history import History
+from pipeline.display import is_percentage
+from pipeline.report.comparison import Comparison, Group
+from pipeline.report.history import History, Series
+from pipeline.report.scores import BITS, LOSS, Measure
+from pipeline.report.summary import changed_measures
 from pipeline.report.thinning import extremes, means, spread
 
 # Okabe and Ito's colours, which colour-blind readers tell apart, without their yellow.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
-_DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 _OUTLINE_BUCKETS = 1000  # more than a chart is wide in pixels
 _MEAN_BUCKETS = 150
 _MOST_MARKERS = 40  # beyond this, markers would hide their line
 _MOST_INCIDENTS = 1000
 
 Trace = dict[str, Any]
-Series = tuple[np.ndarray, np.ndarray]
-"""Steps, and a value at each."""
+_LOGARITHMIC = {"type": "log", "nticks": 3}  # with more, Plotly labels every digit, and 8, 9 and 10 overlap
+_FROM_ZERO = {"rangemode": "tozero"}
+_CURVE_TITLES = {"expert_load": "Busiest expert's load, over an even share", "router_loss": "Router loss"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Chart:
     key: str
     title: str
     figure: dict[str, Any]
+    large: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,25 +98,28 @@ class _Pen:
         return self.line(label, longest.metrics["step"], longest.metrics[column], **style)
 
     def noisy_column(self, column: str, label: str) -> Iterable[Trace]:
-        """One run's every step, faint, under a mean that shows the trend. For several seeds, only the trend."""
-        steps = reduce(np.intersect1d, [run.metrics["step"] for run in self.runs])
-        if len(self.runs) > 1:
-            seeds = np.array([run.metrics[column][np.isin(run.metrics["step"], steps)] for run in self.runs])
-            seeds[:, ~np.isfinite(seeds).all(0)] = np.nan  # so that each seed's stretches are the same
-            return self.over_seeds(f"mean {label}", [means(steps, values, _MEAN_BUCKETS) for values in seeds])
-        if steps.size <= _MEAN_BUCKETS:
-            return [self.column(column, label)]
-        trend = means(self.runs[0].metrics["step"], self.runs[0].metrics[column], _MEAN_BUCKETS)
-        return [self.column(column, label, opacity=0.3, line={"width": 1}), self.line(f"mean {label}", *trend)]
+        return self.noisy(label, [(run.metrics["step"], run.metrics[column]) for run in self.runs])
 
-    def evaluations(
-        self, label: str, by_step: Callable[[History], dict[int, Any]], dash: str = "solid", **style: Any
-    ) -> Iterator[Trace]:
-        found = [by_step(run) for run in self.runs]
-        series = [(np.array(list(values)), np.array(list(values.values()), dtype=float)) for values in found]
+    def noisy(self, label: str, series: list[Series]) -> Iterable[Trace]:
+        """One run's every step, faint, under a mean that shows the trend. For several seeds, only the trend."""
+        if len(series) > 1:
+            common = reduce(np.intersect1d, [steps for steps, _ in series])
+            seeds = np.array([values[np.isin(steps, common)] for steps, values in series])
+            seeds[:, ~np.isfinite(seeds).all(0)] = np.nan  # so that each seed's stretches are the same
+            return self.over_seeds(f"mean {label}", [means(common, values, _MEAN_BUCKETS) for values in seeds])
+        if not series or series[0][0].size <= _MEAN_BUCKETS:
+            return [self.line(label, *each) for each in series]
+        faint = self.line(label, *series[0], opacity=0.3, line={"width": 1})
+        return [faint, self.line(f"mean {label}", *means(*series[0], _MEAN_BUCKETS))]
+
+    def scores(self, measure: Measure, label: str, dash: str = "solid", first_step: int = 0) -> Iterator[Trace]:
+        """Only those of the tokens on which the runs are compared."""
+        found = [self.group.basis.series(run.scores, measure) for run in self.runs]
+        found = [{step: score for step, score in each.items() if step >= first_step} for each in found]
+        series = [(np.array(list(each)), np.array([score.value for score in each.values()], float)) for each in found]
         mode = "lines+markers" if len(found[0]) <= _MOST_MARKERS else "lines"
         marker = {"size": 7, "line": {"color": "white", "width": 1}}
-        return self.over_seeds(label, series, mode=mode, marker=marker, line={"dash": dash}, **style)
+        return self.over_seeds(label, series, mode=mode, marker=marker, line={"dash": dash})
 
     def incidents(
         self, label: str, steps_of: Callable[[History], Iterable[float]], symbol: str, height: float
@@ -138,81 +145,132 @@ def colour(run_number: int) -> str:
     return _COLOURS[run_number % len(_COLOURS)]
 
 
-def charts(groups: Sequence[Group]) -> list[Chart]:
-    """The charts for which some run has data."""
+def charts(comparison: Comparison) -> dict[str, list[Chart]]:
+    """By heading, the charts for which some run has data."""
+    groups = comparison.groups
     runs = [run for group in groups for run in group.runs]
-    tokens, time = _Axis("tokens", "tokens"), _time_axis(runs)
-    tasks = dict.fromkeys(key for run in runs for scores in run.task_scores.values() for key in scores)
-    wanted: list[tuple[str, str, _Axis, Callable[[_Pen], Iterable[Trace]]]] = [
-        ("loss-tokens", "Loss against tokens", tokens, _loss),
-        ("loss-time", "Loss against time", time, _loss),
-        ("lr", "Learning rate", tokens, lambda pen: [pen.column("lr", "learning rate")]),
-        ("grad-norm", "Gradient norm", tokens, lambda pen: pen.noisy_column("grad_norm", "gradient norm")),
-        ("throughput", "Tokens per second", tokens, lambda pen: pen.noisy_column("tokens_per_second", "throughput")),
-        ("bits-per-byte", "Validation bits per byte", tokens, _bits_per_byte),
-        ("sources", "Validation loss by source", tokens, _sources),
-        *((f"task-{key[1]}-{n}", ": ".join(key), tokens, partial(_task, key)) for n, key in enumerate(tasks)),
-    ]
-    found = []
-    if any(len(group.runs) > 1 for group in groups):
-        found += _by_seed(groups)
-        wanted.insert(0, ("loss-validation", "Validation loss, after step 0", tokens, _validation_loss))
-    for key, title, axis, draw in wanted:
+    tokens, has_seeds = _Axis("tokens", "tokens"), any(len(group.runs) > 1 for group in groups)
+
+    def chart(
+        key: str, title: str, draw: Callable[[_Pen], Iterable[Trace]], y_axis: Any = None, axis: _Axis = tokens
+    ) -> Chart:
         pens = [_Pen(group, number, axis) for number, group in enumerate(groups) if group.runs]
-        if traces := [trace for pen in pens for trace in draw(pen) if trace["x"]]:
-            found.append(Chart(key, title, {"data": traces, "xTitle": axis.title}))
-    return found
+        traces = [trace for pen in pens for trace in draw(pen) if trace["x"]]
+        return Chart(key, title, {"data": traces, "xTitle": axis.title, "yAxis": y_axis}, key.startswith("loss"))
+
+    def of_scores(number: int, measure: Measure) -> Chart:
+        title = f"Validation loss on {measure.name}" if measure.kind == "set" else f"{measure.name}: {measure.metric}"
+        scale = {"tickformat": ".1~%", "rangemode": "nonnegative"} if is_percentage(measure.metric) else None
+        scale = _LOGARITHMIC if measure.metric.endswith("perplexity") else scale
+        return chart(f"{measure.kind}-{number}", title, partial(_scores, measure, has_seeds), scale)
+
+    def of_curve(number: int, where: tuple[str, ...]) -> Chart:
+        title = f"Training loss on {where[-1]}" if where[0] == "source_loss" else ": ".join(where)
+        return chart(f"curve-{number}", _CURVE_TITLES.get(title, title), partial(_curve, where))
+
+    scored = [*comparison.basis.sets, *(m for m in comparison.basis.fingerprints if m.kind in ("file", "task"))]
+    curves = dict.fromkeys(where for run in runs for where in run.curves)
+    norms = dict.fromkeys(where[1] for where in curves if where[0] == "norms" and len(where) > 2)
+    others = sorted((where for where in curves if where[0] != "norms"), key=lambda where: where[0] != "source_loss")
+    if sum(where[0] == "source_loss" for where in others) == 1:  # which is the training loss again
+        del others[0]
+    over_seeds = [_by_seed(groups), chart("loss-validation", "Validation loss", partial(_scores, LOSS, True))]
+    sections = {
+        "Differences": [_differences(comparison, *each) for each in enumerate(changed_measures(comparison))],
+        "Loss": [
+            *(over_seeds if has_seeds else ()),
+            chart("loss-tokens", "Loss against tokens", _loss),
+            chart("loss-time", "Loss against time", _loss, axis=_time_axis(runs)),
+        ],
+        "Validation": [
+            *(of_scores(*each) for each in enumerate(scored)),
+            chart("bits-per-byte", "Validation bits per byte", partial(_scores, BITS, has_seeds)),
+        ],
+        "Training": [
+            chart(
+                "lr",
+                "Learning rate",
+                lambda pen: [pen.column("lr", "learning rate")],
+                _FROM_ZERO | {"exponentformat": "e"},
+            ),
+            chart(
+                "grad-norm", "Gradient norm", lambda pen: pen.noisy_column("grad_norm", "gradient norm"), _LOGARITHMIC
+            ),
+            chart(
+                "throughput",
+                "Tokens per second",
+                lambda pen: pen.noisy_column("tokens_per_second", "throughput"),
+                _FROM_ZERO,
+            ),
+            *(of_curve(*each) for each in enumerate(others)),
+        ],
+        "Each layer's norms": [
+            chart(f"norms-{n}", f"{kind.capitalize()} norm", partial(_norms, kind, len(groups) == 1), _LOGARITHMIC)
+            for n, kind in enumerate(norms)
+        ],
+    }
+    return {title: drawn for title, each in sections.items() if (drawn := [c for c in each if c.figure["data"]])}
 
 
-def _by_seed(groups: Sequence[Group]) -> list[Chart]:
+def _row(number: int, group: Group, values: list[float], hover: str, **style: Any) -> Trace:
+    """Dots on a line that has the group's name."""
+    name, marker = _plain(group.name), {"color": colour(number), "size": 10, "opacity": 0.8}
+    trace = {"meta": number, "name": name, "x": values, "y": [name] * len(values), "mode": "markers", "marker": marker}
+    return trace | {"hovertemplate": f"%{{fullData.name}}<br>{hover}<extra></extra>", **style}
+
+
+def _rows(traces: list[Trace], title: str, x_axis: Any = None) -> dict[str, Any]:
+    y_axis = {"type": "category", "range": [len(traces) - 0.5, -0.5]}
+    return {"data": traces, "xTitle": title, "xAxis": x_axis, "yAxis": y_axis}
+
+
+def _by_seed(groups: Sequence[Group]) -> Chart:
     """A dot for each seed, so that the gaps between groups can be seen beside the noise within them."""
-    traces: list[Trace] = [
-        {
-            "meta": number,
-            "name": _plain(group.name),
-            "x": group.losses,
-            "y": [_plain(group.name)] * len(group.runs),
-            "customdata": [run.seed for run in group.runs],
-            "mode": "markers",
-            "marker": {"color": colour(number), "size": 10, "opacity": 0.7},
-            "hovertemplate": "%{fullData.name}<br>%{x:.5~g} with seed %{customdata}<extra></extra>",
-        }
-        for number, group in enumerate(groups)
-        if group.loss
-    ]
+    losses = {number: group.by_seed(LOSS) for number, group in enumerate(groups) if group.loss}
+    hover = "%{x:.5~g} with seed %{customdata}"
+    traces = [_row(n, groups[n], [*each.values()], hover, customdata=[*each]) for n, each in losses.items()]
     traces.sort(key=lambda trace: np.mean(trace["x"]))
-    figure = {"data": traces, "xTitle": "validation loss"}
-    return [Chart("by-seed", "Latest validation loss of each seed", figure)] if traces else []
+    return Chart("by-seed", "Latest validation loss of each seed", _rows(traces, "validation loss"), large=True)
+
+
+def _differences(comparison: Comparison, number: int, measure: Measure) -> Chart:
+    traces = []
+    for group, differences in comparison.versus_first.items():
+        if (found := differences.get(measure)) and found.high is not None:
+            place = comparison.groups.index(group)
+            interval = {"array": [found.high - found.change], "color": colour(place)}
+            traces.append(_row(place, group, [found.change], "%{x:+.4~g}", error_x=interval))
+    x_axis = _FROM_ZERO | {"zeroline": True, "tickformat": "+.1~%" if is_percentage(measure.metric) else ""}
+    title = f"change, where {'lower' if measure.lower_is_better else 'higher'} is better"
+    return Chart(f"change-{number}", measure.title, _rows(traces, title, x_axis))
 
 
 def _loss(pen: _Pen) -> Iterator[Trace]:
     yield from pen.noisy_column("loss", "training loss")
-    yield from pen.evaluations("validation loss", lambda run: {v.step: v.loss for v in run.validations}, "dot")
+    yield from pen.scores(LOSS, "validation loss", "dot")
     yield pen.incidents("restart", lambda run: [one.start["step"] for one in run.launches[1:]], "triangle-up", 0.025)
     yield pen.incidents("skipped", lambda run: run.skipped_steps, "x", 0.025)
     yield pen.incidents("spike", lambda run: [spike["step"] for spike in run.spikes], "diamond", 0.975)
     yield pen.incidents("rollback", lambda run: [back["step"] for back in run.rollbacks], "triangle-left", 0.93)
 
 
-def _validation_loss(pen: _Pen) -> Iterator[Trace]:
-    return pen.evaluations("validation loss", lambda run: {v.step: v.loss for v in run.validations if v.step})
+def _scores(measure: Measure, skip_untrained: bool, pen: _Pen) -> Iterator[Trace]:
+    """Beside the loss at step 0, the gaps between groups would not show."""
+    label = {LOSS: "validation loss", BITS: "bits per byte"}.get(measure) or f"{measure.name} {measure.metric}".strip()
+    return pen.scores(measure, label, first_step=1 if skip_untrained else 0)
 
 
-def _bits_per_byte(pen: _Pen) -> Iterator[Trace]:
-    return pen.evaluations("bits per byte", lambda run: {v.step: v.bits_per_byte for v in run.validations})
+def _curve(where: tuple[str, ...], pen: _Pen) -> Iterable[Trace]:
+    return pen.noisy(where[-1], [run.curves[where] for run in pen.runs if where in run.curves])
 
 
-def _sources(pen: _Pen) -> Iterator[Trace]:
-    def losses(name: str, run: History) -> dict[int, Any]:
-        return {validation.step: validation.sources.get(name) for validation in run.validations}
-
-    names = dict.fromkeys(name for run in pen.runs for validation in run.validations for name in validation.sources)
-    for name, dash in zip(names, cycle(_DASHES)):
-        yield from pen.evaluations(name, partial(losses, name), dash, showlegend=True)
-
-
-def _task(key: tuple[str, str], pen: _Pen) -> Iterator[Trace]:
-    return pen.evaluations(" ".join(key), lambda run: {step: s.get(key) for step, s in run.task_scores.items()})
+def _norms(kind: str, alone: bool, pen: _Pen) -> Iterator[Trace]:
+    """Of the group's first seed. Each layer is darker than the one before."""
+    layers = {where[-1]: series for where, series in pen.runs[0].curves.items() if where[:2] == ("norms", kind)}
+    for depth, (name, (steps, values)) in zip(np.linspace(0.2, 1, len(layers)), layers.items(), strict=True):
+        kept, [shade] = extremes(values, _MEAN_BUCKETS), sample_colorscale("Viridis_r", [depth])
+        style: dict[str, Any] = {"line": {"color": shade}, "marker": {"color": shade}} if alone else {"opacity": depth}
+        yield pen.line(name, steps[kept], values[kept], **style)
 
 
 def _plain(name: str) -> str:

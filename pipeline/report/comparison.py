@@ -1,40 +1,24 @@
-"""Runs grouped by everything but their seed, ranked by validation loss, and whether the first is clear of the noise."""
+"""Runs grouped by everything but their seed, ranked by validation loss, and what differs by more than the noise."""
 
 import math
-import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import orjson
 
 from pipeline.report.history import History
-from pipeline.report.settings import decisive_settings, differences
+from pipeline.report.scores import BITS, LOSS, Basis, Measure, Score, by_text
+from pipeline.report.settings import Settings, differences, marked, short_names
+from pipeline.report.statistics import Difference, Figure, significant
+from pipeline.runs.identity import changes
 
-SIGNIFICANCE = 0.05
-
-
-@dataclass(frozen=True)
-class Figure:
-    """One measurement, over seeds."""
-
-    mean: float
-    std: float | None
-    """The sample standard deviation. None for one seed."""
-
-    @classmethod
-    def of(cls, values: Sequence[float | None]) -> "Figure | None":
-        known = [value for value in values if value is not None]
-        if not known or len(known) < len(values):
-            return None
-        return cls(statistics.fmean(known), statistics.stdev(known) if len(known) > 1 else None)
-
-    def text(self, style: str) -> str:
-        return format(self.mean, style) + ("" if self.std is None else f" \N{PLUS-MINUS SIGN} {self.std:{style}}")
+_MOST_NAMED = 3
+_LONGEST_RUN_NAME = 32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
     """Runs that differ only in their seed. Its figures are those of the last step at which all of them have one."""
 
@@ -43,6 +27,8 @@ class Group:
     """What sets it apart from the other groups."""
     runs: list[History]
     not_started: int = 0
+    basis: Basis = field(default_factory=lambda: Basis({}))
+    """Given by the comparison that it is in."""
 
     @property
     def diverged(self) -> int:
@@ -61,125 +47,196 @@ class Group:
 
     @cached_property
     def step(self) -> int | None:
-        return self._last_common([{validation.step for validation in run.validations} for run in self.runs])
+        """None if a seed diverged: a mean of the survivors would flatter the settings."""
+        steps = [
+            set(run.scores.get(LOSS) or (step for each in run.scores.values() for step in each)) for run in self.runs
+        ]
+        return None if self.diverged or not steps else max(set.intersection(*steps), default=None)
 
     @cached_property
-    def losses(self) -> list[float | None]:
-        return [validation.loss for validation in self._validations]
+    def scores(self) -> dict[Measure, list[Score]]:
+        """For each measure that all its runs have on the comparison's tokens, each run's score."""
+        series = {m: [self.basis.series(run.scores, m) for run in self.runs] for m in self.basis.fingerprints}
+        if (step := self.step) is None:
+            return {}
+        return {m: [each[step] for each in found] for m, found in series.items() if all(step in each for each in found)}
+
+    def by_seed(self, measure: Measure) -> dict[int, float]:
+        return {run.seed: score.value or 0.0 for run, score in zip(self.runs, self.scores[measure], strict=True)}
+
+    def figure(self, measure: Measure) -> Figure | None:
+        return Figure.of(list(self.by_seed(measure).values())) if measure in self.scores else None
 
     @property
     def loss(self) -> Figure | None:
-        return Figure.of(self.losses)
+        return self.figure(LOSS)
 
-    @property
-    def bits_per_byte(self) -> Figure | None:
-        return Figure.of([validation.bits_per_byte for validation in self._validations])
-
-    @cached_property
-    def sources(self) -> dict[str, Figure]:
-        return _by_key([validation.sources for validation in self._validations])
-
-    @cached_property
-    def tasks(self) -> dict[tuple[str, str], Figure]:
-        """By task and metric."""
-        step = self._last_common([set(run.task_scores) for run in self.runs])
-        return {} if step is None else _by_key([run.task_scores[step] for run in self.runs])
-
-    @property
-    def _validations(self) -> list[Any]:
-        return [validation for run in self.runs for validation in run.validations if validation.step == self.step]
-
-    def _last_common(self, steps: list[set[int]]) -> int | None:
-        """None if a seed diverged: a mean of the survivors would flatter the settings."""
-        return None if self.diverged or not steps else max(set.intersection(*steps), default=None)
+    def minus(self, other: "Group", measure: Measure) -> Difference:
+        return Difference.of(other.by_seed(measure), self.by_seed(measure), self.scores[measure][0].resolution)
 
 
-@dataclass(frozen=True)
 class Comparison:
-    groups: list[Group]
-    """In the order given."""
-    more_notes: Sequence[str] = ()
+    """`groups` stay in the order given, and each later one is measured against the first."""
+
+    def __init__(self, groups: Sequence[Group], more_notes: Sequence[str] = ()) -> None:
+        tokenizers = {run.identity.get("data.tokenizer") for group in groups for run in group.runs}
+        self.ranked_by = BITS if len(tokenizers) > 1 else LOSS
+        if self.ranked_by == BITS:
+            groups = [replace(group, runs=list(map(_across_tokenizers, group.runs))) for group in groups]
+        self.basis = Basis.of([run.scores for group in groups for run in group.runs])
+        self.groups = [replace(group, basis=self.basis) for group in groups]
+        self.more_notes = list(more_notes)
 
     @cached_property
     def ranked(self) -> list[Group]:
         """Best first. Those with no loss follow, and last those with the most diverged seeds."""
-        return sorted(self.groups, key=lambda group: (group.diverged, group.loss.mean if group.loss else math.inf))
+
+        def place(group: Group) -> tuple[int, float]:
+            return group.diverged, figure.mean if (figure := group.figure(self.ranked_by)) else math.inf
+
+        return sorted(self.groups, key=place)
+
+    @cached_property
+    def measures(self) -> list[Measure]:
+        """Those that tables show. Of a task's two accuracies, that is the one by which it is known."""
+        every = self.basis.fingerprints
+        others = [m for m in every if m.kind in ("file", "task")]
+        others = [m for m in others if m.metric != "acc" or m._replace(metric="acc_norm") not in every]
+        return [m for m in (LOSS, BITS, *self.basis.sets, *others) if any(m in g.scores for g in self.groups)]
+
+    @cached_property
+    def versus_first(self) -> dict[Group, dict[Measure, Difference]]:
+        first, *later = self.groups
+        found = {group: {m: group.minus(first, m) for m in group.scores if m in first.scores} for group in later}
+        return {group: differences for group, differences in found.items() if differences}
+
+    def latest(self, run: History, measure: Measure) -> float | None:
+        series = self.basis.series(run.scores, measure)
+        return series[max(series)].value if series else None
+
+    def differs_from_first(self, group: Group, measure: Measure) -> bool:
+        return (self.groups[0], group, measure) in self._clear[0]
 
     @property
     def decisive(self) -> bool:
+        """Whether the best is clear of the next."""
         return self._verdict[0]
+
+    @property
+    def verdict(self) -> str:
+        return self._verdict[1]
 
     @property
     def notes(self) -> list[str]:
         """The verdict, and whatever else a reader of the ranking should know."""
-        return [note for note in (self._verdict[1], *self.more_notes) if note]
+        return [note for note in (self.verdict, *self._about_tokens(), *self.more_notes) if note]
+
+    @cached_property
+    def _clear(self) -> tuple[set[tuple[Group, Group, Measure]], int]:
+        """The differences that are more than noise, and how many comparisons that allows for."""
+        if any(group.unfinished for group in self.groups):
+            return set(), 0
+        first, by = self.groups[0], self.ranked_by
+        judged = [m for m in self.measures if m == by or m not in (LOSS, BITS)]  # one of those follows from the other
+        tests = {(first, group, m): d[m] for group, d in self.versus_first.items() for m in judged if m in d}
+        ranked = [group for group in self.ranked if by in group.scores]
+        count = sum(m != by for _, _, m in tests) + math.comb(len(ranked), 2)  # any two might have come out on top
+        if len(ranked) > 1:
+            earlier, later = sorted(ranked[:2], key=self.groups.index)
+            tests[earlier, later, by] = later.minus(earlier, by)
+        return significant(tests, count), count
 
     @cached_property
     def _verdict(self) -> tuple[bool, str]:
         if len(self.groups) < 2:
             return False, ""
-        best, second = self.ranked[:2]
+        (best, second), by = self.ranked[:2], self.ranked_by
         if unfinished := sum(group.unfinished for group in self.groups):
             return False, f"No verdict yet: {unfinished} run{' is' if unfinished == 1 else 's are'} not finished."
-        if not best.loss:
-            return False, "No verdict: every setting diverged." if best.diverged else ""
-        if doubt := _why_not_comparable([run for group in self.groups if group.loss for run in group.runs]):
-            return False, f"No verdict: {doubt}"
-        if not second.loss:
-            only = f"Only {best.name} {'never diverged' if second.diverged else 'has a validation loss'}."
-            return len(best.runs) > 1 and second.diverged == len(second.runs), only
-        lead = f"{best.name} leads {second.name} by {second.loss.mean - best.loss.mean:.4f}"
-        if best.loss.std is None or second.loss.std is None:
+        if best.diverged:
+            return False, "No verdict: every setting diverged."
+        if not ((ahead := best.figure(by)) and (behind := second.figure(by))):
+            if not second.diverged:
+                return False, "No verdict: no two settings were validated on the same tokens."
+            return len(best.runs) > 1 and second.diverged == len(second.runs), f"Only {best.name} never diverged."
+        lead = f"{best.name} leads {second.name} by {behind.mean - ahead.mean:.4f} in {by.title}"
+        if ahead.std is None or behind.std is None:
             return False, f"{lead}, but one seed can't show whether that is noise."
-        p = p_value(best.loss, len(best.runs), second.loss, len(second.runs))
-        shown = "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
-        return (
-            p < SIGNIFICANCE,
-            f"{lead}, which is {'clear of' if p < SIGNIFICANCE else 'within'} the seeds' noise ({shown}).",
-        )
+        clear, count = self._clear
+        decisive = not clear.isdisjoint({(best, second, by), (second, best, by)})
+        verdict = f"{lead}, which is {'clear of' if decisive else 'within'} the seeds' noise"
+        if count == 1:
+            return decisive, f"{verdict}."
+        findings = list(filter(None, map(self._against_first, self.groups[1:])))
+        if len(findings) > _MOST_NAMED:
+            findings[_MOST_NAMED:] = [f"{len(findings) - _MOST_NAMED} more differ too"]
+        against = f"against {self.groups[0].name}, {', and '.join(findings) or 'no difference is clear'}"
+        return decisive, f"{verdict}; {against} (allowing for {count} comparisons)."
+
+    def _against_first(self, group: Group) -> str:
+        found: dict[str, list[str]] = {"better": [], "worse": []}
+        for measure, difference in self.versus_first.get(group, {}).items():
+            if self.differs_from_first(group, measure):
+                word = "better" if (difference.change < 0) == measure.lower_is_better else "worse"
+                found[word].append(measure.name if measure.kind == "set" else measure.title)
+        parts = [f"{word} on {' and '.join(names)}" for word, names in found.items() if names]
+        return f"{group.name} is {' but '.join(parts)}" if parts else ""
+
+    def _about_tokens(self) -> Iterator[str]:
+        if self.ranked_by == BITS:
+            yield "The tokenizers differ, so losses per token don't compare, and the ranking is by bits per byte."
+        if averaged := self.basis.averaged:
+            names = ", ".join(measure.name for measure in averaged)
+            yield f"val_loss is the plain mean over {names}, as the runs' own differ in their sets or shares."
+        for measure in self.measures:
+            others = [
+                group.name
+                for group in self.groups
+                if measure not in group.scores and any(group.step in run.scores.get(measure, ()) for run in group.runs)
+            ]
+            if others and (measure != BITS or self.ranked_by == BITS):
+                yield f"{measure.title} is left out for {', '.join(others)}, where other tokens were scored."
+
+
+def _across_tokenizers(run: History) -> History:
+    """With only the scores that don't depend on how a text is cut into tokens."""
+    scores = {m: by_step for m, by_step in run.scores.items() if m.kind == "task"}
+    if bits := run.scores.get(BITS):
+        scores[BITS] = {step: Score(score.value, by_text(run.settings)) for step, score in bits.items()}
+    return replace(run, scores=scores)
 
 
 def group_seeds(runs: Sequence[History]) -> list[Group]:
     """A second run with the same settings and seed, as under another engine, is no new draw, and stands apart."""
     found: list[list[History]] = []
     for run in runs:
-        fitting = (
-            others
-            for others in found
-            if _experiment(others[0]) == _experiment(run) and all(other.seed != run.seed for other in others)
-        )
+        fitting = (seeds for seeds in found if run.seed not in [r.seed for r in seeds] and _are_seeds(seeds[0], run))
         if others := next(fitting, None):
             others.append(run)
         else:
             found.append([run])
-    differing = differences([decisive_settings(members[0].recipe) for members in found])
+    differing = differences([marked(members[0].settings) for members in found])
+    settings = [{key: values[number] for key, values in differing.items()} for number in range(len(found))]
     naming = _naming_keys(differing)
-    groups = []
-    for number, members in enumerate(found):
-        settings = {key: values[number] for key, values in differing.items()}
-        typed = {key: _typed(text) for key, text in settings.items()}
-        groups.append(Group(_name(members, {key: settings[key] for key in naming}), typed, members))
-    return groups
+    names = short_names([{key: each[key] for key in naming} for each in settings])
+    return [_group(*each, by_settings=bool(naming)) for each in zip(found, names, settings, strict=True)]
 
 
-def p_value(a: Figure, a_count: int, b: Figure, b_count: int) -> float:
-    """Student's two-sided t-test, with the two variances pooled."""
-    freedom = a_count + b_count - 2
-    variance = ((a_count - 1) * (a.std or 0) ** 2 + (b_count - 1) * (b.std or 0) ** 2) / freedom
-    angle = math.atan2(abs(a.mean - b.mean), math.sqrt(variance * (1 / a_count + 1 / b_count) * freedom))
-    # For whole degrees of freedom, the distribution function is a finite series in the angle's cosine.
-    odd = freedom % 2
-    series, term = 0.0, math.cos(angle) if odd else 1.0
-    for power in range(odd, freedom - 1, 2):
-        series += term
-        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
-    inside = math.sin(angle) * series
-    return max(0.0, 1 - (2 / math.pi * (angle + inside) if odd else inside))
+def _group(runs: list[History], name: str, settings: Settings, by_settings: bool) -> Group:
+    """A run alone keeps the name that its user gave it. A sweep's folders have names that no table has room for."""
+    typed = {key: _typed(text) for key, text in settings.items()}
+    if not by_settings:
+        name = runs[0].name if len(runs) == 1 else f"{runs[0].name} and {len(runs) - 1} more"
+    elif any(len(run.name) > _LONGEST_RUN_NAME or ",seed=" in run.name for run in runs):
+        runs = [replace(run, name=f"{name} seed {run.seed}") for run in runs]
+    elif len(runs) == 1:
+        name = runs[0].name
+    return Group(name, typed, runs)
 
 
-def _by_key(seeds: Sequence[dict[Any, float]]) -> dict[Any, Figure]:
-    figures = {key: Figure.of([seed.get(key) for seed in seeds]) for key in (seeds[0] if seeds else ())}
-    return {key: figure for key, figure in figures.items() if figure}
+def _are_seeds(one: History, other: History) -> bool:
+    identity = {key: value for key, value in other.identity.items() if key != "seed"}
+    return not differences([marked(one.settings), marked(other.settings)]) and not changes(one.identity, identity)
 
 
 def _typed(text: str) -> Any:
@@ -187,10 +244,6 @@ def _typed(text: str) -> Any:
         return orjson.loads(text)
     except ValueError:
         return text
-
-
-def _experiment(run: History) -> tuple[Any, ...]:
-    return decisive_settings(run.recipe), run.identity.get("data.sources")
 
 
 def _naming_keys(differing: dict[str, list[str]]) -> list[str]:
@@ -201,21 +254,3 @@ def _naming_keys(differing: dict[str, list[str]]) -> list[str]:
         if len(set(zip(*before, values, strict=True))) > len(set(zip(*before, strict=True))):
             keys.append(key)
     return keys
-
-
-def _name(runs: list[History], settings: dict[str, str]) -> str:
-    if len(runs) == 1:
-        return runs[0].name
-    spelled = " ".join(f"{key}={value}" for key, value in settings.items())
-    return spelled if 0 < len(spelled) <= 60 else f"{runs[0].name} and {len(runs) - 1} more"
-
-
-def _why_not_comparable(runs: list[History]) -> str | None:
-    if len({run.identity.get("data.tokenizer") for run in runs}) > 1:
-        return "the tokenizers differ, so losses per token don't compare. Compare bits per byte."
-    if len({run.validated_on for run in runs}) > 1:
-        return (
-            "the runs were not validated on the same text in the same shares. Compare them set by set, or give them "
-            "the same files as data.validation."
-        )
-    return None

@@ -7,15 +7,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
 from pipeline.errors import UserError
-from pipeline.recipe import Recipe
-from pipeline.report.settings import changed_settings, decisive_settings
+from pipeline.recipe import Recipe, TrainedTokenizer
+from pipeline.report.settings import changed_settings, flatten, marked, spelled
 from pipeline.storage import read_versioned
 
 FORMAT = 1
 FILE_NAME = "ladder.json"
-
-# These decide what a run reports or refuses, and not its validation loss.
-_NO_EFFECT_ON_LOSS = ("eval.tasks", "eval.task_limit", "license", "train.check_memory", "model.use_cache")
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 RungState = Literal["not started", "unfinished", "finished", "diverged", "failed"]
@@ -124,10 +121,19 @@ class LadderResult(_Record):
 def loss_settings(recipe: Recipe) -> dict[str, str]:
     """The settings that a forecast is of. A length is the same in steps as in tokens, and any seed will do."""
     in_steps = recipe.with_train(steps=recipe.train.total_steps(), tokens=None)
-    settings = decisive_settings(in_steps.model_dump(mode="json"))
+    settings = marked(flatten(in_steps.model_dump(mode="json"), by_name=False))
     # A tokenizer to train has other keys than a named one, and a key that one side lacks is not compared.
-    settings["data.tokenizer"] = recipe.data.tokenizer if isinstance(recipe.data.tokenizer, str) else "trained"
-    return {key: value for key, value in settings.items() if key not in _NO_EFFECT_ON_LOSS}
+    return settings | {
+        "data.tokenizer": "trained"
+        if isinstance(recipe.data.tokenizer, TrainedTokenizer)
+        else spelled(recipe.data.tokenizer)
+    }
+
+
+def changed_loss_settings(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    """A key that only one has is new in a release, unless it is a source's."""
+    keys = [key for key in old | new if (key in old and key in new) or key.endswith((".files", ".hub"))]
+    return changed_settings(*({key: side[key] for key in keys if key in side} for side in (old, new)))
 
 
 def read_forecast(ladder: str | Path, recipe: Recipe) -> LadderResult:
@@ -144,7 +150,7 @@ def read_forecast(ladder: str | Path, recipe: Recipe) -> LadderResult:
         raise UserError(f"{path} is damaged, or is not a ladder's result ({where}: {problem}). {again}") from None
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged, or is not a ladder's result. {again}") from None
-    if changed := changed_settings(result.recipe.settings, loss_settings(recipe)):
+    if changed := changed_loss_settings(result.recipe.settings, loss_settings(recipe)):
         more = f"; and {len(changed) - 4} more" * (len(changed) > 4)
         raise UserError(
             f"{path} forecasts another recipe: {'; '.join(changed[:4])}{more}. "

@@ -1,8 +1,9 @@
 """What a run folder says about its run, finished or not."""
 
-import json
 from array import array
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,30 +11,18 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.report.settings import read_settings
+from pipeline.recipe.parsing import parse_file
+from pipeline.report.scores import Measure, Scores, scores_in
+from pipeline.report.settings import Settings, read_settings
 from pipeline.runs.folder import RunFolder, Status
 from pipeline.runs.journal import read_lines
+from pipeline.runs.status import Condition, condition
 
 _COLUMNS = ("step", "tokens", "seconds", "loss", "lr", "grad_norm", "tokens_per_second", "mfu", "skipped")
-_CORPUS = ("sources", "weights")
-_TASK_METRICS = ("acc", "acc_norm", "perplexity")
+_NOT_CURVES = frozenset({*_COLUMNS, "tasks", "spike"})
 
-TaskScores = dict[tuple[str, str], float]
-"""By task and metric."""
-
-
-@dataclass(frozen=True)
-class Validation:
-    step: int
-    loss: float | None
-    perplexity: float | None
-    bits_per_byte: float | None
-    sources: dict[str, float]
-
-    @classmethod
-    def from_line(cls, line: dict[str, Any]) -> "Validation":
-        figures = line["val_loss"], line.get("val_perplexity"), line.get("val_bits_per_byte")
-        return cls(line["step"], *figures, line.get("val_sources", {}))
+Series = tuple[np.ndarray, np.ndarray]
+"""Steps, and a value at each."""
 
 
 @dataclass(frozen=True)
@@ -54,32 +43,30 @@ class Sample:
 @dataclass(frozen=True)
 class History:
     name: str
+    path: Path
     record: dict[str, Any]
-    recipe: dict[str, Any]
+    settings: Settings
+    notes: str
+    tags: list[str]
     status: Status | None
+    condition: Condition
     metrics: dict[str, np.ndarray]
     """Columns with one value per step, NaN where the step has none."""
-    validations: list[Validation]
+    curves: dict[tuple[str, ...], Series]
+    """Every other number that steps or callbacks logged, by its path in the line, such as `source_loss`, `code`."""
+    scores: Scores
     launches: list[Launch]
     samples: list[Sample]
-    path: Path = Path()
-    diverged: bool = False
-    task_scores: dict[int, TaskScores] = field(default_factory=dict)
-    """By step."""
-    spikes: list[dict[str, Any]] = field(default_factory=list)
-    rollbacks: list[dict[str, Any]] = field(default_factory=list)
+    spikes: list[dict[str, Any]]
+    rollbacks: list[dict[str, Any]]
 
     @property
     def seed(self) -> int:
-        return int(self.recipe.get("seed", 0))
+        return int(self.settings.get("seed", 0))
 
     @property
-    def notes(self) -> str:
-        return self.recipe.get("notes") or ""
-
-    @property
-    def tags(self) -> list[str]:
-        return self.recipe.get("tags") or []
+    def diverged(self) -> bool:
+        return self.status is not None and self.status.diverged
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -90,15 +77,12 @@ class History:
         return self.status is not None and self.status.state == "finished"
 
     @property
-    def validated_on(self) -> str:
-        """Equal for runs whose `val_loss` is over the same text, with its parts weighted alike."""
-        validation = self.recipe["data"].get("validation")
-        held_out_of = [] if isinstance(validation, list) else [self.identity.get(f"data.{key}") for key in _CORPUS]
-        return json.dumps([validation, held_out_of, self.recipe.get("eval", {}).get("subset")], sort_keys=True)
-
-    @property
     def skipped_steps(self) -> np.ndarray:
         return self.metrics["step"][self.metrics["skipped"] == 1]
+
+    def latest(self, measure: Measure) -> float | None:
+        by_step = self.scores.get(measure)
+        return by_step[max(by_step)].value if by_step else None
 
     def last(self, column: str) -> float | None:
         known = self._known(column)
@@ -116,57 +100,78 @@ class History:
         return self.metrics[column][np.isfinite(self.metrics[column])]
 
 
-def check_run_folder(path: Path) -> None:
-    if RunFolder(path).record.is_file():
-        return
-    if not path.exists():
-        raise UserError(f"{path} doesn't exist. Give the run_dir of a run.")
-    if inside := sorted(str(child) for child in path.glob("*") if RunFolder(child).record.is_file()):
-        raise UserError(f"{path} is not a run folder, but holds some. Name them: {' '.join(inside[:5])}")
-    raise UserError(f"{path} is not a run folder: it has no run.json. Give the run_dir of a run that has started.")
-
-
-def read_history(path: Path, name: str) -> History:
-    folder = RunFolder(path)
+def read_history(folder: RunFolder, name: str) -> History:
     try:
-        metrics, evaluated = _read_metrics(folder.metrics)
-        events = list(read_lines(folder.events))
-        # The one before the first step. In a branch it comes after those that were inherited.
-        evaluated += [event for event in events if event["event"] == "validation"][-1:]
-        by_step = {line["step"]: line for line in sorted(evaluated, key=lambda line: line["step"])}
+        record, settings, events = folder.read_record() or {}, read_settings(folder), list(read_lines(folder.events))
+        metrics, curves, evaluated = _read_metrics(folder.metrics, _of_kind(events, "log"))
+        # The one before the first step. In a branch it replaces the parent's, at that step.
+        evaluated += [*_of_kind(events, "validation")[-1:], *read_lines(folder.evaluations)]
+        scores: Scores = {}
+        for line in sorted(evaluated, key=lambda line: line["step"]):
+            for measure, score in scores_in(line, record, settings):
+                scores.setdefault(measure, {})[line["step"]] = score
+        recipe = parse_file(folder.recipe)
         return History(
             name=name,
-            record=folder.read_record() or {},
-            recipe=read_settings(folder.recipe),
+            path=folder.path,
+            record=record,
+            settings=settings,
+            notes=recipe.get("notes") or "",
+            tags=recipe.get("tags") or [],
             status=folder.read_status(),
+            condition=condition(folder),
             metrics=metrics,
-            validations=[Validation.from_line(line) for line in by_step.values() if "val_loss" in line],
+            curves=curves,
+            scores=scores,
             launches=_launches(events),
             samples=_samples(events),
-            path=path,
-            diverged=folder.has_diverged,
-            task_scores={step: _task_scores(line["tasks"]) for step, line in by_step.items() if line.get("tasks")},
-            spikes=[event for event in events if event["event"] == "spike"],
-            rollbacks=[event for event in events if event["event"] == "rollback"],
+            spikes=_of_kind(events, "spike"),
+            rollbacks=_of_kind(events, "rollback"),
         )
-    except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
-        raise UserError(f"{path}: a record of this run is damaged ({error!r}). Restore it, or leave it out.") from None
+    except (ValueError, KeyError, TypeError, AttributeError, FileNotFoundError) as error:
+        problem = f"a record of this run is damaged ({error!r})"
+        raise UserError(f"{folder.path}: {problem}. Restore it, or leave it out.") from None
 
 
-def _read_metrics(path: Path) -> tuple[dict[str, np.ndarray], list[dict[str, Any]]]:
-    """The columns, and the lines that hold an evaluation."""
+def _of_kind(events: list[dict[str, Any]], kind: str) -> list[dict[str, Any]]:
+    return [event for event in events if event["event"] == kind]
+
+
+def _read_metrics(
+    path: Path, logged: Iterable[dict[str, Any]]
+) -> tuple[dict[str, np.ndarray], dict[tuple[str, ...], Series], list[dict[str, Any]]]:
+    """The columns, the other curves, and the lines that hold an evaluation."""
     values = array("d")  # a million steps take 72 MB here, and ten times that as dictionaries
+    points: dict[tuple[str, ...], array[float]] = defaultdict(lambda: array("d"))
     evaluated = []
+
+    def add_points(line: dict[str, Any]) -> None:
+        for key in (key for key in line if key not in _NOT_CURVES and not key.startswith("val_")):
+            for where, value in _numbers(line[key], (key,)):
+                points[where].extend((line["step"], value))
+
     for line in read_lines(path):
         values.extend([np.nan if value is None else value for value in map(line.get, _COLUMNS)])
+        if not _NOT_CURVES.issuperset(line):
+            add_points(line)
         if "val_loss" in line or "tasks" in line:
             evaluated.append(line)
-    return dict(zip(_COLUMNS, np.asarray(values).reshape(-1, len(_COLUMNS)).T, strict=True)), evaluated
+    for line in logged:
+        add_points(line)
+    curves = {}
+    for where, flat in points.items():
+        steps, numbers = np.asarray(flat).reshape(-1, 2)[::-1].T
+        steps, latest = np.unique(steps, return_index=True)  # a step that was done again keeps its later value
+        curves[where] = steps, numbers[latest]
+    return dict(zip(_COLUMNS, np.asarray(values).reshape(-1, len(_COLUMNS)).T, strict=True)), curves, evaluated
 
 
-def _task_scores(tasks: dict[str, dict[str, Any]]) -> TaskScores:
-    every = {(task, metric): scores.get(metric) for task, scores in tasks.items() for metric in _TASK_METRICS}
-    return {key: float(value) for key, value in every.items() if value is not None}
+def _numbers(value: Any, where: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], float]]:
+    if isinstance(value, dict):
+        for name, child in value.items():
+            yield from _numbers(child, (*where, name))
+    elif isinstance(value, int | float):
+        yield where, value
 
 
 def _launches(events: list[dict[str, Any]]) -> list[Launch]:

@@ -1,11 +1,12 @@
 """A template and its values, written as one HTML file."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from pipeline.console import duration
+from pipeline.console import duration, perplexity
 from pipeline.display import condensed, printable
 from pipeline.errors import UserError
 from pipeline.storage import write_text
@@ -31,7 +32,12 @@ def write_page(output: Path, template: str, **values: Any) -> None:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        duration=duration, number=_number, printable=printable, condensed=condensed, words=_words
+        duration=duration,
+        perplexity=_perplexity,
+        number=_number,
+        printable=printable,
+        condensed=condensed,
+        words=_words,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     page = environment.get_template(template).render(values)
@@ -41,6 +47,10 @@ def write_page(output: Path, template: str, **values: Any) -> None:
 
 def _number(value: float | None, style: str = ",.0f") -> str:
     return "\N{EN DASH}" if value is None else format(value, style)
+
+
+def _perplexity(loss: float | None) -> str:
+    return _number(None) if loss is None else perplexity(math.exp(loss) if loss < 700 else None)
 
 
 def _words(value: Any) -> str:

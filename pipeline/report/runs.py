@@ -6,14 +6,14 @@ from pathlib import Path
 
 from plotly.offline import get_plotlyjs
 
-from pipeline.errors import UserError
 from pipeline.report.charts import charts, colour
 from pipeline.report.comparison import Comparison, group_seeds
-from pipeline.report.history import check_run_folder, read_history
+from pipeline.report.history import read_history
 from pipeline.report.page import check_destination, write_page
-from pipeline.report.settings import differences, flatten
-from pipeline.report.summary import figure_columns
-from pipeline.runs.folder import RunFolder
+from pipeline.report.scores import BITS, LOSS
+from pipeline.report.settings import NOT_SET, differences
+from pipeline.report.summary import change_columns, figure_columns
+from pipeline.runs.finding import find_runs
 
 
 def write_report(runs: Sequence[str | Path], output: str | Path) -> None:
@@ -24,41 +24,35 @@ def write_report(runs: Sequence[str | Path], output: str | Path) -> None:
 
 def compare_runs(runs: Sequence[str | Path]) -> Comparison:
     """Read run folders and sweeps' folders, and group the runs that differ only in their seed."""
-    paths = list({path.resolve(): path for run in runs for path in _runs_in(Path(run))}.values())
-    if not paths:
-        raise UserError("There is nothing to report on. Give at least one run folder.")
-    for path in paths:
-        check_run_folder(path)
-    return Comparison(group_seeds([read_history(path, name) for path, name in zip(paths, _names(paths), strict=True)]))
+    folders = find_runs(runs)
+    names = _names([folder.path for folder in folders])
+    return Comparison(group_seeds(list(map(read_history, folders, names))))
 
 
 def write_comparison(comparison: Comparison, output: Path) -> None:
     groups = comparison.groups
     started = [group for group in groups if group.runs]
-    differing = differences([group.runs[0].recipe for group in started])
+    differing = differences([group.runs[0].settings for group in started])
+    unlisted = {"run_dir", "checkpoint.mirror", "notes", "tags"}  # each run has its own
     if any(len(group.runs) > 1 for group in started):
-        differing.pop("seed", None)
-    numbers = {id(group): number for number, group in enumerate(groups)}
+        unlisted.add("seed")
     write_page(
         output,
         "runs.html",
         comparison=comparison,
         columns=figure_columns(comparison),
+        changes=change_columns(comparison),
         started=started,
         runs=[(run, number) for number, group in enumerate(groups) for run in group.runs],
-        number_of=lambda group: numbers[id(group)],
-        charts=charts(groups),
-        differences={key: values for key, values in differing.items() if key not in ("notes", "tags")},
+        number_of=groups.index,
+        sections=charts(comparison),
+        differences={key: values for key, values in differing.items() if key not in unlisted},
         plotly_js=get_plotlyjs(),
         colour=colour,
-        flatten=flatten,
+        LOSS=LOSS,
+        BITS=BITS,
+        NOT_SET=NOT_SET,
     )
-
-
-def _runs_in(path: Path) -> list[Path]:
-    """A sweep's or a ladder's folder stands for those of its runs that have started."""
-    listed = (RunFolder(path / "runs" / recipe.stem) for recipe in sorted(path.glob("recipes/*.yaml")))
-    return [run.path for run in listed if run.record.is_file() and run.recipe.is_file()] or [path]
 
 
 def _names(paths: list[Path]) -> list[str]:

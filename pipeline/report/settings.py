@@ -2,62 +2,132 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from pydantic import ValidationError
 
-from pipeline.recipe import Decides, Recipe, dump_recipe
-from pipeline.recipe.parsing import parse, parse_file
+from pipeline.recipe import Decides, Recipe, Source
+from pipeline.recipe.loading import entry_names
+from pipeline.recipe.parsing import parse_file
+from pipeline.runs.folder import RunFolder
+from pipeline.runs.identity import with_old_values
+
+Settings = dict[str, str]
+"""By the key that would override each, such as `data.sources.code.weight`."""
+
+NOT_SET = "null"
+_LONGEST_VALUE, _LONGEST_NAME = 24, 56
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """A run's recipe. A key that is newer than the run has its default, which is what that run did."""
-    values = parse_file(path)
-    try:
-        return parse(dump_recipe(Recipe.model_validate(values)), str(path))
-    except ValidationError:  # a later release's, which can still be shown
-        return values
+def read_settings(run: RunFolder) -> Settings:
+    """A key that is newer than the run has the value that the run had for it, or is left out if nothing says."""
+    values = parse_file(run.recipe)
+    with suppress(ValidationError):  # a later release's can still be shown
+        values = Recipe.model_validate(values).model_dump(mode="json", include=_keys_of(values))
+    identity = with_old_values((run.read_record() or {}).get("identity") or {})
+    known = flatten({key: value for key, value in identity.items() if Recipe.mark(key) >= Decides.RUN})
+    written = flatten(values)
+    return written | {key: text for key, text in known.items() if key not in written}
 
 
-def flatten(recipe: dict[str, Any]) -> dict[str, str]:
-    """Each setting under the key that would override it, such as `data.sources.0.weight`."""
-    return dict(_leaves(recipe, ""))
+def flatten(recipe: Mapping[str, Any], by_name: bool = True) -> Settings:
+    """A list's entries go by name, with only what they set, or else by number, with all their keys."""
+    return dict(_leaves(recipe, "", by_name))
 
 
-def decisive_settings(recipe: dict[str, Any]) -> dict[str, str]:
-    """The flattened settings that decide a run's results, but for its seed."""
-    return {key: text for key, text in flatten(recipe).items() if key != "seed" and Recipe.mark(key) >= Decides.RESULTS}
+def marked(settings: Settings, least: Decides = Decides.RESULTS, most: Decides = Decides.MODEL) -> Settings:
+    """By default, all that decide a run's results. The seed is never among them."""
+    return {key: text for key, text in settings.items() if key != "seed" and least <= Recipe.mark(key) <= most}
 
 
-def changed_settings(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    """In words, between two sets of flattened settings."""
-    changed = [f"{key} was {old[key]} and is now {new[key]}" for key in new if old.get(key, new[key]) != new[key]]
-    if _entries(old) != _entries(new):
-        changed.append("a list of sources has another length")
-    return changed
+def differences(recipes: Sequence[Settings]) -> dict[str, list[str]]:
+    """Each recipe's value wherever they disagree. One that is older than a key has no say on it."""
+    keys_of = [{_schema_key(key) for key in settings} for settings in recipes]
+    rows = {}
+    for key in dict.fromkeys(key for settings in recipes for key in settings):
+        values = [settings.get(key, NOT_SET) for settings in recipes]
+        if (
+            len(
+                {
+                    text.replace("[]", NOT_SET)
+                    for text, keys in zip(values, keys_of, strict=True)
+                    if _schema_key(key) in keys
+                }
+            )
+            > 1
+        ):
+            rows[key] = values
+    return rows
 
 
-def differences(recipes: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
-    """Each recipe's value (empty if it lacks the key) wherever they disagree, but for `run_dir`, which always does."""
-    flat = [flatten(recipe) for recipe in recipes]
-    rows = {key: [other.get(key, "") for other in flat] for settings in flat for key in settings}
-    return {key: values for key, values in rows.items() if key != "run_dir" and len(set(values)) > 1}
+def changed_settings(old: Settings, new: Settings) -> list[str]:
+    return [f"{key} was {was} and is now {now}" for key, (was, now) in differences([old, new]).items()]
 
 
-def _entries(settings: dict[str, str]) -> set[str]:
-    """The lists' entries, such as `data.sources.1`. Any other key that one side lacks is new in this release."""
-    return {match[0] for key in settings if (match := re.match(r".*?\.\d+", key))}
+def short_names(arms: Sequence[Settings]) -> list[str]:
+    """Names that fit a table, for arms that have the same keys. Of a long value, the part that differs is kept."""
+    columns = {re.sub(r"^data\.sources\.(?=\D)", "", key): _shortened([arm[key] for arm in arms]) for key in arms[0]}
+    names = [" ".join(f"{key}={values[n]}" for key, values in columns.items()) for n in range(len(arms))]
+    if max(map(len, names)) > _LONGEST_NAME:
+        names = [
+            " ".join(f"{key.split('.')[-1]}={values[n]}" for key, values in columns.items()) for n in range(len(arms))
+        ]
+    names = [_clipped(name, _LONGEST_NAME) for name in names]
+    return [name if names.count(name) == 1 else f"{name} #{n}".strip() for n, name in enumerate(names, 1)]
 
 
-def _leaves(value: Any, key: str) -> Iterator[tuple[str, str]]:
+def spelled(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _shortened(values: list[str]) -> list[str]:
+    if max(map(len, values)) <= _LONGEST_VALUE or len(set(values)) == 1:
+        return [_clipped(value, _LONGEST_VALUE) for value in values]
+    words = [re.findall(r"[\w.+-]+|.", value, re.DOTALL) for value in values]
+    start = _in_common(words)
+    end = _in_common([each[start:][::-1] for each in words])
+    middles = ["".join(each[start : len(each) - end]).strip(" ,") for each in words]
+    return [_clipped(f"\N{HORIZONTAL ELLIPSIS}{middle}", _LONGEST_VALUE) for middle in middles]
+
+
+def _in_common(texts: list[list[str]]) -> int:
+    """How many words all begin with."""
+    return len(list(takewhile(lambda words: len(set(words)) == 1, zip(*texts, strict=False))))
+
+
+def _clipped(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "\N{HORIZONTAL ELLIPSIS}"
+
+
+def _schema_key(key: str) -> str:
+    """`data.sources` for all that lies inside that setting."""
+    return ".".join(key.split(".")[:2])
+
+
+def _keys_of(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: set(value) if isinstance(value, dict) else True for name, value in recipe.items()}
+
+
+def _leaves(value: Any, key: str, by_name: bool) -> Iterator[tuple[str, str]]:
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        value = dict(enumerate(value))
-    if isinstance(value, dict):
+        value = dict(
+            zip(entry_names(value), map(_without_defaults, value), strict=True) if by_name else enumerate(value)
+        )
+    if isinstance(value, Mapping) and value:
         for name, child in value.items():
-            yield from _leaves(child, f"{key}.{name}" if key else name)
-    elif isinstance(value, list):
+            yield from _leaves(child, f"{key}.{name}" if key else name, by_name)
+    elif isinstance(value, list | Mapping):
         yield key, f"[{', '.join(map(str, value))}]"
     else:
-        yield key, value if isinstance(value, str) else json.dumps(value)
+        yield key, spelled(value)
+
+
+def _without_defaults(entry: Any) -> Any:
+    """Or a source that only some recipes have would differ in each of its twenty keys."""
+    if not isinstance(entry, dict):
+        return entry
+    defaults = {name: field.default for name, field in Source.model_fields.items()}
+    return {name: value for name, value in entry.items() if name != "name" and value != defaults.get(name)}

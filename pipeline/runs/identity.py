@@ -37,9 +37,14 @@ def settings_identity(recipe: Recipe, steps_before: int = 0, tokens_before: int 
     return identity | {"train.steps": recipe.train.total_steps(steps_before, tokens_before)}
 
 
+def with_old_values(identity: Mapping[str, Any]) -> Identity:
+    """A stored identity, with the keys that are newer than it."""
+    return _BEFORE_THE_KEY | dict(identity)
+
+
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """In words. `new` may be only a part of an identity."""
-    old = _BEFORE_THE_KEY | dict(old)
+    old = with_old_values(old)
     words = {
         "data.tokenizer": "data.tokenizer gives other tokens",
         "callbacks": f"the callbacks that add to the loss were {old['callbacks']} and are now {new.get('callbacks')}",

@@ -1,16 +1,18 @@
 """JSON Lines files that a run appends to, and that a crash may cut in the middle of a line."""
 
-import mmap
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import orjson
 
 from pipeline.console import warn_once
+
+_READ_BYTES = 2**14
 
 
 def append(path: Path, values: Mapping[str, Any]) -> None:
@@ -45,24 +47,30 @@ def _parse(line: bytes) -> dict[str, Any] | None:
 
 def last_line(path: Path) -> dict[str, Any]:
     """The last whole line, or `{}`."""
-    return _last_line(path, None)[0]
+    return next((values for values, _ in _backwards(path)), {})
+
+
+def last_lines(path: Path, count: int) -> list[dict[str, Any]]:
+    return [values for values, _ in islice(_backwards(path), count)][::-1]
 
 
 def rewind(path: Path, step: int | None = None) -> None:
     """Cut off a partial last line, and any lines after `step`."""
     if path.exists():
-        os.truncate(path, _last_line(path, step)[1])
+        os.truncate(path, next((end for line, end in _backwards(path) if step is None or line["step"] <= step), 0))
 
 
-def _last_line(path: Path, step: int | None) -> tuple[dict[str, Any], int]:
-    """The last whole line up to `step`, and where it ends. It reads backwards, so a long run costs no more."""
-    if not path.exists() or not path.stat().st_size:
-        return {}, 0
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        end = text.rfind(b"\n") + 1
-        while end:
-            start = text.rfind(b"\n", 0, end - 1) + 1
-            if (values := _parse(text[start:end])) and (step is None or values["step"] <= step):
-                return values, end
-            end = start
-    return {}, 0
+def _backwards(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each whole line from the last, and where it ends. So a long run costs no more."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        start, text = file.seek(0, os.SEEK_END), b""
+        while start:
+            size = min(start, _READ_BYTES)
+            start = file.seek(start - size)
+            text = file.read(size) + text
+            while (end := text.rfind(b"\n") + 1) and ((begin := text.rfind(b"\n", 0, end - 1) + 1) or not start):
+                if values := _parse(text[begin:end]):
+                    yield values, start + end
+                text = text[:begin]

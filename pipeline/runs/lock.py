@@ -1,13 +1,19 @@
 """The lock that keeps two jobs from training in one run folder."""
 
+import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import psutil
 from filelock import Timeout
 
 from pipeline import locks
 from pipeline.errors import RunFailed, UserError
+from pipeline.retrying import attempts
 from pipeline.runs.folder import RunFolder
+
+_MISSED_RENEWALS_SECONDS = 5
 
 
 class RunLock:
@@ -46,6 +52,27 @@ class RunLock:
     def check(self) -> None:
         if self.lost:
             raise RunFailed(f"This job no longer holds the lock on {self._run.path}, so it writes nothing more there.")
+
+    def is_held(self) -> bool:
+        """Whether some job has the folder. It changes nothing, so it may be asked of another user's run."""
+        if (owner := self._lease.owner) is None:
+            return False
+        if owner.hostname == socket.gethostname():
+            with suppress(psutil.NoSuchProcess):
+                process = psutil.Process(owner.pid)  # which is another, if it began after the last renewal
+                return (
+                    process.status() != psutil.STATUS_ZOMBIE
+                    and process.create_time() < (self._renewed_at() or 0) / 1e9 + 2
+                )
+            return False
+        return not self.is_frozen()
+
+    def is_frozen(self) -> bool:
+        """Whether its holder has stopped renewing it. Clocks may disagree, so one that looks old is watched."""
+        first_seen = self._renewed_at() or 0
+        if abs(time.time() - first_seen / 1e9) < _MISSED_RENEWALS_SECONDS:
+            return False
+        return all(self._renewed_at() == first_seen for _ in attempts([0.5] * 2 * _MISSED_RENEWALS_SECONDS))
 
     def _renewed_at(self) -> int | None:
         with suppress(FileNotFoundError):

@@ -7,12 +7,13 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 
 from pipeline.processes import Processes, launcher_pid
 from pipeline.recipe import TrainSettings
+from pipeline.runs.folder import RunFolder
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 # Of several at one step, the first is recorded. The user's own come first, because a Slurm job requeues after SIGTERM.
@@ -88,8 +89,12 @@ class Stopper:
         while time.monotonic() - self._beat_at < seconds:
             # This timer is in C. It fires if this thread is itself stuck, behind the GIL or on a dead file system.
             faulthandler.dump_traceback_later(seconds + 60, exit=True, file=_STDERR)
+            beat_at = self._beat_at
             if done.wait(min(5.0, seconds / 4)):
                 return
+            if self._processes.is_main and self._beat_at > beat_at:
+                with suppress(OSError):  # for `pipeline status`, to which a long validation would look like a stall
+                    os.utime(RunFolder(self._stop_file.parent).status)
         reason = (
             f"Process {self._processes.rank} on {socket.gethostname()} made no progress for "
             f"{seconds / 60:g} minutes (train.stall_minutes)."

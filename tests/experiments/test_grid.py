@@ -4,6 +4,7 @@ import pytest
 
 from pipeline import UserError, load_recipe
 from pipeline.experiments.grid import make_grid
+from pipeline.experiments.sweep import sweep
 
 
 def grid(*vary, seeds=1, overrides=()):
@@ -59,5 +60,20 @@ def test_values_may_hold_commas_and_each_gets_a_plain_folder_of_its_own(vary, va
 )
 def test_a_mistake_is_refused_before_anything_is_written(vary, message):
     with pytest.raises(UserError, match=message):
-        grid(*vary)
+        sweep("tiny", vary=vary, output="out")
     assert not Path("out").exists()
+
+
+def test_arms_have_short_names_that_show_what_differs():
+    sources = ["data.sources=[web/, texts/plays.txt]"]
+    assert [arm.name for arm in grid("data.sources.plays.max_tokens=1K,2K", overrides=sources).arms] == [
+        "plays.max_tokens=1000",
+        "plays.max_tokens=2000",
+    ]
+    mixture = "[{files: /datasets/the/whole/web/, weight: 9}, {files: /datasets/old/plays.txt, weight: %s}]"
+    assert [arm.name for arm in grid(f"data.sources={mixture % 1},{mixture % 2.5}").arms] == [
+        "data.sources=…1",
+        "data.sources=…2.5",
+    ]
+    names = [arm.name for arm in grid(f"notes=a{'x' * 99}a,a{'x' * 99}b", "optimizer.lr=1,2").arms]
+    assert len(set(names)) == 4 and max(map(len, names)) < 60

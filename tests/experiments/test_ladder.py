@@ -80,8 +80,7 @@ def test_rungs_of_another_recipe_are_refused_and_so_is_a_sweep_in_a_ladders_fold
 def test_a_rung_that_diverged_is_left_out_of_the_fit_with_a_note():
     whole = climb()
     run = make_ladder("recipe.yaml", SETTINGS, 0.25, "out").runs[0]
-    shutil.rmtree(run.folder.path)
-    train(run.recipe.model_copy(update={"optimizer": run.recipe.optimizer.model_copy(update={"lr": 3.0})}))
+    run.folder.write_status("failed", 5, diverged=True)
     result = climb()
     assert (result.rungs[0].state, result.rungs[0].val_loss) == ("diverged", None)
     assert result.forecast != whole.forecast and "1 of the rungs diverged" in " ".join(result.notes)

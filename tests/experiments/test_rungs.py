@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from pipeline import UserError, load_recipe
-from pipeline.experiments.ladder import make_ladder
+from pipeline.experiments.ladder import ladder, make_ladder
 from pipeline.planning.inputs import planned_config
 from pipeline.recipe.shipped import RECIPES
 
@@ -11,9 +11,9 @@ from pipeline.recipe.shipped import RECIPES
 @pytest.mark.parametrize("budget", [0.25, 0.01])
 @pytest.mark.parametrize("name", sorted(path.stem for path in RECIPES.glob("*.yaml")))
 def test_a_shipped_recipes_rungs_are_recipes_that_use_the_budget_and_no_more(name, budget):
-    ladder = make_ladder(name, [], budget, "out")
-    target, flops = ladder.target, 0
-    for run in ladder.runs:
+    planned = make_ladder(name, [], budget, "out")
+    target, flops = planned.target, 0
+    for run in planned.runs:
         run.write_recipe()
         recipe = load_recipe(run.recipe_file)
         shape = planned_config(recipe)[0].shape
@@ -23,7 +23,7 @@ def test_a_shipped_recipes_rungs_are_recipes_that_use_the_budget_and_no_more(nam
         assert recipe.optimizer.base_width == target.shape.n_embd
         assert (recipe.optimizer.warmup_steps or 0) < recipe.train.total_steps()
     assert 0.8 * budget < flops / target.flops <= budget
-    assert len({run.name for run in ladder.runs}) == len(ladder.runs) >= 4
+    assert len({run.name for run in planned.runs}) == len(planned.runs) >= 4
 
 
 @pytest.mark.parametrize("budget", [0.25, 0.01])
@@ -36,8 +36,8 @@ def test_rungs_keep_the_width_of_head_that_local_weights_need(width, budget):
 
 
 def test_a_recipes_own_base_width_is_kept():
-    ladder = make_ladder("gpt2-small", ["optimizer.base_width=256"], 0.25, "out")
-    assert {run.recipe.optimizer.base_width for run in ladder.runs} == {256}
+    planned = make_ladder("gpt2-small", ["optimizer.base_width=256"], 0.25, "out")
+    assert {run.recipe.optimizer.base_width for run in planned.runs} == {256}
 
 
 @pytest.mark.parametrize(
@@ -55,5 +55,5 @@ def test_a_recipes_own_base_width_is_kept():
 )
 def test_what_has_no_ladder_is_refused_before_anything_is_written(overrides, budget, message):
     with pytest.raises(UserError, match=message):
-        make_ladder("shakespeare", overrides, budget, "out")
+        ladder("shakespeare", overrides, budget=budget, output="out")
     assert not Path("out").exists()

@@ -1,18 +1,26 @@
 import json
 import os
+import shutil
 import signal
 import statistics
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
 from pipeline import UserError, train
+from pipeline.cli import app
 from pipeline.experiments.grid import make_grid
+from pipeline.experiments.local import wait_for_orphans
 from pipeline.experiments.sweep import sweep
 from pipeline.report.runs import compare_runs
+from pipeline.runs import mirror
+from pipeline.runs.checkpoints.format import saved_steps
+from pipeline.runs.folder import RunFolder
 from tests.cluster.conftest import slurm  # noqa: F401
 from tests.runs_for_tests import assert_same_curve, events, metrics, pipeline_command, prose, run_command, train_here
 
@@ -49,16 +57,63 @@ def test_arms_are_ranked_by_their_runs_losses_and_a_best_value_at_the_edge_is_po
 
 def test_results_of_another_recipe_or_corpus_are_not_passed_off_as_this_one():
     trained(["optimizer.lr=5e-3"])
-    assert sweep("recipe.yaml", ["train.micro_batch_size=2"], vary=["optimizer.lr=5e-3"], output="out").is_complete
+
+    def again(*overrides):
+        return sweep("recipe.yaml", overrides, vary=["optimizer.lr=5e-3"], output="out")
+
+    assert again("train.micro_batch_size=2", "license=mit", "train.tokens=2560").is_complete
+    Path("more.txt").write_text(prose(seed=2))
     for change, message in [
         ("train.steps=30", "train.steps was 20 and is now 30"),
-        ("data.sources.1.files=a", "length"),
+        ("eval.max_tokens=32", "eval.max_tokens was"),
+        ("data.validation=0.1", "data.validation was 0.02 and is now 0.1"),
+        ("data.sources.1.files=more.txt", "data.sources.more.files"),
+        ("data.sources.1.files=missing.txt", "missing.txt"),
     ]:
         with pytest.raises(UserError, match=message):
-            sweep("recipe.yaml", [change], vary=["optimizer.lr=5e-3"], output="out")
+            again(change)
     Path("corpus.txt").write_text(prose(seed=1))
-    with pytest.raises(UserError, match="The corpus changed"):
-        trained(["optimizer.lr=5e-3,1e-3"])
+    with pytest.raises(UserError, match=r"The corpus changed.*its files hold other text"):
+        again()
+    Path("corpus.txt").unlink(), shutil.rmtree("cache")
+    assert again().is_complete
+
+
+def test_a_sweep_whose_mirror_failed_says_so_and_completes_the_copy_later(monkeypatch):
+    monkeypatch.setattr(mirror, "RETRY_SECONDS", ())
+    [run] = trained([]).grid.runs
+    command = ["sweep", "recipe.yaml", "checkpoint.mirror=far/away", "-o", "out"]
+    Path("far").write_text("in the way")
+    assert "did not reach their mirror" in str(CliRunner().invoke(app, command).exception)
+    Path("far").unlink()
+    assert CliRunner().invoke(app, command).exit_code == 0
+    assert RunFolder(Path("far/away", run.name)).is_finished
+
+
+@pytest.mark.slow
+def test_a_damaged_summary_is_written_again():
+    before = trained([])
+    before.grid.runs[0].folder.summary.write_text('{"form')
+    assert len(compare_runs(["out"]).groups) == 1
+    assert sweep("recipe.yaml", output="out").as_json() == before.as_json()
+    assert before.grid.runs[0].folder.is_finished
+
+
+@pytest.mark.slow
+def test_a_killed_sweeps_run_saves_and_stops_and_the_next_sweep_waits_for_that():
+    [run] = make_grid("recipe.yaml", ["train.steps=1M"], [], 1, "out").runs
+    with psutil.Popen(pipeline_command("sweep", "recipe.yaml", "train.steps=1M", "-o", "out")) as process:
+        wait_until(lambda: metrics(run.folder.path) or process.poll() is not None)
+        [orphan] = [child for child in process.children() if "train" in child.cmdline()]
+        process.kill()
+    try:
+        wait_for_orphans([run])
+        assert (status := run.folder.read_status()).reason == "launcher died" and saved_steps(run.folder) == [
+            status.step
+        ]
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            orphan.kill()
 
 
 @pytest.mark.slow
@@ -86,7 +141,7 @@ def test_an_interrupted_sweep_goes_on_to_the_same_losses_and_a_diverged_run_is_a
     assert_same_curve(first, "unbroken")
 
     again = run_command(command)
-    assert (json.loads(again.stdout), again.stderr) == (result, "")
+    assert json.loads(again.stdout) == result and "Training" not in again.stderr
 
 
 @pytest.mark.slow

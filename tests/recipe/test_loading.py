@@ -88,7 +88,7 @@ def test_a_recipe_saved_on_windows_is_the_same_recipe(encoding):
         ("train.micro_batch_size=0", "greater than or equal to 1, not 0"),
         ("data.sources=[{files: a, weight: 1}, b]", "a weight on only some sources"),
         ("data.sources.0.hub=a/b", "either files or hub"),
-        ("data.sources.files=x", "data.sources.0.files"),
+        ("data.sources.files=x", "data.sources.stdlib.files"),
         ("data.sources.5.files=x", "numbered from 0"),
         ("seed", "not an override"),
     ],
@@ -132,3 +132,25 @@ def test_a_name_that_is_nearly_a_file_is_completed(file):
     Path(file).write_text("extends: tiny")
     with pytest.raises(UserError, match=f"Did you mean {file}"):
         load_recipe("mine")
+
+
+@pytest.mark.parametrize(
+    ("sources", "name", "index"),
+    [
+        ("[web/, texts/plays.txt]", "plays", 1),
+        ("[{files: a.txt, name: v1.2}, {hub: org/v1}]", "v1.2", 0),
+        ("[a/web/, b/web/]", "web-2", 1),
+        ("[web/, {files: a.txt, name: '2024'}]", "2024", 1),
+        ("plays.txt", "plays", 0),
+    ],
+)
+def test_an_override_may_name_a_source(sources, name, index):
+    named, numbered = (
+        load_recipe("tiny", [f"data.sources={sources}", f"data.sources.{key}.max_tokens=5"]) for key in (name, index)
+    )
+    assert named == numbered and named.data.sources[index].max_tokens == 5
+
+
+def test_an_override_that_names_no_source_is_told_their_names():
+    with pytest.raises(UserError, match="Its entries are web, plays"):
+        load_recipe("tiny", ["data.sources=[web/, plays.txt]", "data.sources.play.weight=0"])

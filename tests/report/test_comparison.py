@@ -1,5 +1,8 @@
 import json
 import random
+import shutil
+import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -7,8 +10,13 @@ import yaml
 from typer.testing import CliRunner
 
 from pipeline.cli import app
-from pipeline.report.comparison import Figure, p_value
+from pipeline.recipe import dump_recipe, load_recipe
+from pipeline.report.comparison import Comparison, Group
 from pipeline.report.runs import compare_runs, write_report
+from pipeline.report.scores import scores_in
+from pipeline.report.statistics import Difference, Figure
+from pipeline.runs.folder import RunFolder
+from pipeline.runs.journal import append, last_line
 from tests.report.test_runs import MARKUP, traces
 
 
@@ -35,27 +43,55 @@ def report(*arguments):
     return CliRunner().invoke(app, ["report", *arguments], catch_exceptions=False).stdout
 
 
-@pytest.mark.parametrize(("counts", "t"), [((2, 2), 4.3027), ((2, 3), 3.1824), ((3, 3), 2.7764), ((4, 5), 2.3646)])
-def test_the_published_critical_values_of_t_give_five_percent(counts, t):
-    gap = t * (1 / counts[0] + 1 / counts[1]) ** 0.5
-    assert p_value(Figure(0, 1), counts[0], Figure(gap, 1), counts[1]) == pytest.approx(0.05, abs=1e-5)
+@pytest.mark.parametrize(("pairs", "t"), [(2, 12.7062), (3, 4.3027), (4, 3.1824), (5, 2.7764), (8, 2.3646)])
+def test_an_interval_is_students_on_the_differences_of_paired_seeds(pairs, t):
+    changes = [0.1 * seed**2 for seed in range(pairs)]
+    before = {seed: 100.0 * seed for seed in reversed(range(pairs))}
+    found = Difference.of(before, {seed: before[seed] + change for seed, change in enumerate(changes)})
+    mean, margin = statistics.mean(changes), t * statistics.stdev(changes) / pairs**0.5
+    assert (found.change, found.low, found.high) == pytest.approx((mean, mean - margin, mean + margin), rel=1e-4)
+    assert Difference.of(dict.fromkeys(before, found.low), dict(enumerate(changes))).p == pytest.approx(0.05)
 
 
-@pytest.mark.parametrize(("arms", "seeds"), [(2, 2), (5, 3)])
-def test_settings_that_are_equally_good_seldom_have_a_clear_winner(arms, seeds):
-    draws, wins = random.Random(0), 0
-    for _ in range(1000):
-        figures = [Figure.of([draws.gauss(3, 0.01) for _ in range(seeds)]) for _ in range(arms)]
-        best, second, *_ = sorted(figures, key=lambda figure: figure.mean)
-        wins += p_value(best, seeds, second, seeds) < 0.05
-    assert wins < 71  # 5%, and three standard errors
+def simulated(template, draws, arms, seeds, effect=0.0):
+    """Arms that share each seed's luck and have unequal noise, with two sets and a quiz of twenty questions."""
+    luck, groups = [draws.gauss(0, 0.02) for _ in range(seeds)], []
+    for arm in range(arms):
+        runs = []
+        for seed in range(seeds):
+            sets = {name: 3 + luck[seed] + draws.gauss(0, 0.01 * (1 + arm % 2)) for name in ("web", "plays")}
+            sets["plays"] -= effect * arm
+            line = {"val_loss": statistics.fmean(sets.values()), "val_sources": sets, "val_fingerprint": "both"}
+            line |= {"val_fingerprints": {name: name for name in sets}}
+            line |= {"tasks": {"quiz": {"examples": 20, "acc": sum(draws.random() < 0.1 for _ in range(20)) / 20}}}
+            scores = {measure: {10: score} for measure, score in scores_in(line, {}, {})}
+            runs.append(replace(template, settings={"seed": str(seed)}, scores=scores))
+        groups.append(Group(f"arm {arm}", {}, runs))
+    return Comparison(groups)
+
+
+@pytest.mark.parametrize(("arms", "seeds"), [(2, 2), (3, 3), (5, 3)])
+def test_arms_that_do_not_differ_are_called_different_at_most_one_time_in_twenty(finished, arms, seeds):
+    template, draws = compare_runs(finished(0.1, [2.0])).groups[0].runs[0], random.Random(0)
+    verdicts = [simulated(template, draws, arms, seeds).verdict for _ in range(1000)]
+    wrong = sum(any(words in verdict for words in ("clear of", " is better", " is worse")) for verdict in verdicts)
+    assert 0 < wrong <= 50
+
+
+def test_an_arm_that_differs_is_found_and_the_verdict_says_on_what(finished):
+    template = compare_runs(finished(0.1, [2.0])).groups[0].runs[0]
+    verdict = simulated(template, random.Random(0), arms=2, seeds=5, effect=0.2).verdict
+    assert verdict.startswith("arm 1 leads arm 0 by 0.") and verdict.endswith(
+        "clear of the seeds' noise; against arm 0, arm 1 is better on val_loss and plays (allowing for 4 comparisons)."
+    )
 
 
 @pytest.mark.parametrize(
     ("first", "second", "decisive", "note"),
     [
         ([2.0, 2.01], [2.5, 2.51], True, "clear of the seeds' noise"),
-        ([2.0, 2.4], [2.1, 2.5], False, "within the seeds' noise"),
+        ([2.0, 2.4], [2.5, 2.1], False, "within the seeds' noise"),
+        ([2.0, 2.4], [2.1, 2.501], True, "clear of the seeds' noise"),
         ([2.0, 2.0], [2.0, 2.0], False, "within the seeds' noise"),
         ([2.0], [3.0], False, "one seed can't show"),
         ([2.0, 2.1], [None, None], True, "never diverged"),
@@ -69,13 +105,66 @@ def test_the_verdict(finished, first, second, decisive, note):
     assert note in comparison.notes[0]
 
 
-@pytest.mark.parametrize(("key", "note"), [("data.tokenizer", "tokenizers differ"), ("data.sources", "the same text")])
-def test_losses_that_do_not_compare_get_no_verdict(finished, key, note):
-    runs = finished(0.1, [2.0, 2.01]) + finished(0.2, [2.5, 2.51])
-    for record in (Path(run, "run.json") for run in runs):
-        record.write_text(json.dumps(json.loads(record.read_text()) | {"identity": {key: record.parent.name[:3]}}))
-    comparison = compare_runs(runs)
-    assert not comparison.decisive and note in comparison.notes[0]
+def scored(whole, **sets):
+    """A validation of sets that are each given as a fingerprint and a loss."""
+    line = {"val_fingerprint": whole, "val_fingerprints": {name: each[0] for name, each in sets.items()}}
+    return {10: line | {"val_loss": 9.0, "val_sources": {name: each[1] for name, each in sets.items()}}}
+
+
+def test_figures_of_other_tokens_are_not_set_beside_the_rest(make_run):
+    for name, fingerprint, loss in (("a", "all", 3.0), ("b", "some", 2.0), ("c", "all", 3.5)):
+        line = {"val_loss": loss, "val_fingerprint": fingerprint, "val_fingerprints": {"books": fingerprint}}
+        make_run(name, changes={10: line}).write_status("finished", 10)
+    comparison = compare_runs("abc")
+    assert [(group.name, group.loss and group.loss.mean) for group in comparison.ranked] == [
+        ("a", 3),
+        ("c", 3.5),
+        ("b", None),
+    ]
+    assert "val_loss is left out for b, where other tokens were scored." in comparison.notes
+    assert compare_runs("ab").verdict.startswith("No verdict")
+    write_report("abc", "report.html")
+    assert "b: validation loss" not in traces("loss-tokens") and "2.0000" not in report(*"abc", "--table")
+
+
+def test_runs_of_other_mixtures_are_ranked_on_the_sets_that_they_share_whatever_those_are_called(make_run):
+    make_run("a", changes=scored("9:1", web=("w", 2.0), plays=("p", 5.0), code=("c", 1.0)))
+    make_run("b", changes=scored("1:9", web=("w", 3.0), **{"plays-2": ("p", 3.0)}))
+    make_run("blown", changes=scored("5:5", web=("w", None), plays=("p", None))).write_status(
+        "failed", 10, diverged=True
+    )
+    result = json.loads(report("a", "b", "blown", "--json"))
+    assert [(group["name"], group["mean"]) for group in result["groups"]] == [("b", 3.0), ("a", 3.5), ("blown", None)]
+    changes = result["groups"][0]["versus_first"]["val_sources"]
+    assert {name: change["change"] for name, change in changes.items()} == {"web": 1.0, "plays": -2.0}
+
+
+@pytest.mark.parametrize(
+    ("change", "compares"),
+    [
+        ({"optimizer.lr": 0.5}, True),
+        ({"eval.max_tokens": 64}, False),
+        ({"eval.subset": "first"}, False),
+        ("store", False),
+    ],
+)
+def test_what_a_released_run_was_scored_on_is_worked_out_from_its_records(change, compares):
+    for name in "ab":
+        run = RunFolder(shutil.copytree(Path(__file__).parents[1] / "formats/2/run", Path(name)))
+        append(run.metrics, last_line(run.metrics) | {"step": 9, "val_loss": 3.0, "val_sources": {"a": 2.0, "b": 5.0}})
+    if change == "store":
+        run.write_record(json.loads(run.record.read_text().replace('"store": "', '"store": "0')))
+    else:
+        run.recipe.write_text(dump_recipe(load_recipe(run.recipe, change)))
+    assert [bool(group.loss) for group in compare_runs("ab").groups] == [True, compares]
+
+
+def test_runs_with_other_tokenizers_are_ranked_by_bits_per_byte(make_run):
+    for name, loss, bits in (("a", 2.0, 1.5), ("b", 4.0, 1.2)):
+        run = make_run(name, changes={10: {"val_loss": loss, "val_bits_per_byte": bits}})
+        run.write_record(run.read_record() | {"identity": {"data.tokenizer": name}})
+    comparison = compare_runs("ab")
+    assert [(group.name, group.loss) for group in comparison.ranked] == [("b", None), ("a", None)]
 
 
 def test_seeds_are_averaged_at_a_step_that_all_have_reached(finished, make_run):
@@ -110,8 +199,8 @@ def test_a_branch_has_its_first_validation_after_those_that_it_inherited(make_ru
 def test_the_table_and_the_json_have_each_validation_set_and_task(finished):
     runs = finished(0.2, [4.0, 4.0], evaluated) + finished(0.1, [2.0, 2.5], evaluated)
     title, best = (" ".join(line.split()) for line in report(*runs, "--table").splitlines()[:2])
-    assert title == "state seeds step val_loss bits/byte val_loss/books val_loss/code quiz acc_norm"
-    assert best == "optimizer.lr=0.1 finished 2 10 2.2500 ± 0.3536 \u2013 1.2500 ± 0.3536 3.2500 ± 0.3536 45.0% ± 7.1%"
+    assert title == "state seeds step val_loss val_loss/books val_loss/code quiz acc_norm"
+    assert best == "optimizer.lr=0.1 finished 2 10 2.2500 ± 0.3536 1.2500 ± 0.3536 3.2500 ± 0.3536 45.0% ± 7.1%"
     result = json.loads(report(*runs, "--json"))
     group = result["groups"][0]
     assert (group["runs"], group["mean"], group["val_sources"]["code"]["mean"]) == (["0.1-0", "0.1-1"], 2.25, 3.25)
@@ -126,7 +215,7 @@ def test_seeds_are_drawn_as_their_mean_in_a_band_without_one_that_diverged(finis
         f"{name}: validation loss": [(500, 5), (1000, 2)],
         f"{name}: validation loss band": [(500, 4), (1000, 1), (1000, 3), (500, 6)],
     }
-    assert traces("task-acc_norm-1")[f"{name}: quiz acc_norm"] == [(500, 0.25), (1000, 0.611111)]
+    assert traces("task-3")[f"{name}: quiz acc_norm"] == [(500, 0.25), (1000, 0.611111)]
 
 
 @pytest.mark.slow
@@ -136,7 +225,7 @@ def test_a_browser_shows_groups_spikes_samples_and_notes(finished, browser):
         {"event": "rollback", "step": 6, "to_step": 2},
         *({"event": "sample", "step": step, "prompt": "a", "text": f"{step}\n\n\n\nb"} for step in (5, 10)),
     ]
-    runs = finished(0.3, [None, None]) + finished(0.2, [3.0], events=events) + finished(0.1, [2.0, 2.1], evaluated)
+    runs = finished(0.3, [None, None]) + finished(0.2, [3.0], events=events) + finished(0.1, [2.0, 2.1])
     recipe = Path("0.2-0/recipe.yaml")
     recipe.write_text(yaml.safe_dump(yaml.safe_load(recipe.read_text()) | {"notes": MARKUP, "tags": ["baseline"]}))
     write_report(runs, "report.html")
@@ -178,3 +267,12 @@ def test_a_run_from_before_a_key_existed_is_a_seed_of_that_keys_default(finished
     del recipe["model"]["init"], recipe["eval"]["subset"]
     path.write_text(yaml.safe_dump(recipe))
     assert [len(group.runs) for group in compare_runs(runs).groups] == [2]
+
+
+def test_an_old_run_is_not_given_todays_default_for_a_key_that_it_lacks(finished):
+    [run] = finished(0.001, [3.0])
+    recipe = yaml.safe_load((path := Path(run, "recipe.yaml")).read_text())
+    del recipe["optimizer"]["branch_ramp_steps"], recipe["train"]["max_rollbacks"]
+    path.write_text(yaml.safe_dump(recipe))
+    settings = compare_runs([run]).groups[0].runs[0].settings
+    assert settings["optimizer.branch_ramp_steps"] == "0" and "train.max_rollbacks" not in settings

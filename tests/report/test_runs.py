@@ -1,6 +1,8 @@
+import html
 import json
 import math
 import re
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +31,53 @@ def test_losses_are_drawn_against_tokens_and_time_from_step_zero(make_run):
         "a: validation loss": [(0, 5), (200, 2.5)],
     }
     assert traces("loss-time") == {"a: training loss": [(2, 3), (4, 2.5)], "a: validation loss": [(0, 5), (4, 2.5)]}
+
+
+def test_whatever_steps_callbacks_and_eval_recorded_is_drawn(make_run):
+    line = {
+        "source_loss": {"web": 2.0, "code": 3.0},
+        "expert_load": 1.5,
+        "router_loss": 0.1,
+        "mine": 7,
+        "stage": "main",
+    }
+    line["norms"] = {"weight": {"embedding": 4.0, "layer 0": 5.0}, "update": {"embedding": 0.5}}
+    run = make_run("a", changes={5: line}, events=[{"event": "log", "step": 6, "mine": 8}])
+    files = {"plays.txt": {"loss": 4.5, "fingerprint": "f"}}
+    run.evaluations.write_text(
+        json.dumps({"step": 10, "files": files, "tasks": {"quiz": {"examples": 4, "f1": 0.25}}}) + "\n"
+    )
+    write_report(["a"], "report.html")
+    charts = re.findall(
+        r'<h3>(.*)</h3>\s*<div class="chart" id="(.*)">', Path("report.html").read_text(encoding="utf-8")
+    )
+    drawn = {html.unescape(title): list(traces(key).values()) for title, key in charts}
+    assert (
+        drawn.items()
+        >= {
+            "Training loss on web": [[(500, 2)]],
+            "Training loss on code": [[(500, 3)]],
+            "Busiest expert's load, over an even share": [[(500, 1.5)]],
+            "Router loss": [[(500, 0.1)]],
+            "mine": [[(500, 7), (600, 8)]],
+            "Weight norm": [[(500, 4)], [(500, 5)]],
+            "Update norm": [[(500, 0.5)]],
+            "plays.txt: loss": [[(1000, 4.5)]],
+            "quiz: f1": [[(1000, 0.25)]],
+        }.items()
+    )
+
+
+def test_a_report_that_cannot_be_written_is_named_and_the_old_one_stays(make_run):
+    make_run("a"), Path("report.html").write_text("old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"File too large: 'report\.html'"):
+            write_report(["a"], "report.html")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert Path("report.html").read_text() == "old"
 
 
 def test_a_line_that_is_still_being_written_is_left_out(make_run):
@@ -127,7 +176,7 @@ def test_a_browser_shows_runs_overlaid_with_their_differences_and_incidents(make
     ]
     changes = {4: skipped, 10: VALIDATION | {"val_sources": {"books": 2.0, "code": 3.0}}}
     make_run("a", changes=changes, events=events, overrides={"optimizer.lr": 0.003})
-    make_run("b", steps=5, overrides={"optimizer.lr": 0.5, "data.sources.0.name": "python"})
+    make_run("b", steps=5, overrides={"optimizer.lr": 0.5, "data.sources.1": "plays.txt"})
     write_report(["a", "b"], "report.html")
     page = browser(
         "report.html",
@@ -150,32 +199,37 @@ def test_a_browser_shows_runs_overlaid_with_their_differences_and_incidents(make
         "loss-tokens": 5,
         "loss-time": 5,
         "bits-per-byte": 1,
-        "sources": 2,
+        "set-0": 1,
+        "set-1": 1,
         **dict.fromkeys(others, 2),
     }
     assert page["onlyB"] == {
         "bits-per-byte": 0,
-        "sources": 0,
+        "set-0": 0,
+        "set-1": 0,
         **dict.fromkeys(["loss-tokens", "loss-time", *others], 1),
     }
     assert page["scale"] == "log"
     assert page["marks"] == [["a: restart", [300, 600]], ["a: skipped", [400]]]
-    assert "|".join(page["overview"][0]) == "a|running|10 of 20|1,000|1,234|2.5000|12.18|1.2500|20s|50|\u2013|2|1"
-    assert page["differences"] == [["data.sources.0.name", "null", "python"], ["optimizer.lr", "0.003", "0.5"]]
+    assert "|".join(page["overview"][0]) == "a|dead|10 of 20|1,000|1,234|2.5000|12.18|1.2500|20s|50|\u2013|2|1"
+    assert page["differences"] == [
+        ["optimizer.lr", "0.003", "0.5"],
+        ["data.sources.plays.files", "\u2013", "[plays.txt]"],
+    ]
     assert page["mixture"][0] == ["a", "books", "100.0%", "4,000", "0.25"]
     assert page["launches"] == [
         ["0", "ddp", "stopped at step 3: SIGTERM"],
         ["3", "ddp", "crashed"],
-        ["6", "zero2", "running, or killed"],
+        ["6", "zero2", "dead"],
     ]
 
 
 @pytest.mark.slow
-def test_users_text_stays_text_in_tables_samples_legends_and_tooltips(make_run, browser):
+def test_users_text_stays_text_in_tables_samples_titles_and_tooltips(make_run, browser):
     name = "<i>run &lt; %{y}"
     events = [{"event": "sample", "step": 10, "prompt": MARKUP, "text": MARKUP + "\x00\n  end"}]
-    changes = {10: VALIDATION | {"val_sources": {MARKUP: 2.0}}}
-    folder = make_run(name, changes=changes, events=events, source=MARKUP, overrides={"data.sources.0.name": MARKUP})
+    changes = {10: VALIDATION | {"val_sources": {MARKUP: 2.0, "code": 3.0}}}
+    folder = make_run(name, changes=changes, events=events, source=MARKUP, overrides={"license": MARKUP})
     folder.write_status("failed", 10, MARKUP)
     make_run("plain")
     write_report([name, "plain"], "report.html")
@@ -186,7 +240,7 @@ def test_users_text_stays_text_in_tables_samples_legends_and_tooltips(make_run, 
         return {
           title: document.title, elements: all("img, b, i").length, samples: texts(".sample"),
           cells: [rows("#overview")[0][1], rows("#differences")[0][1], rows("#mixture")[0][1]],
-          legend: texts("#sources .legendtext"), tooltip: texts("#lr .hovertext .line")[0],
+          panel: texts(".card:has(#set-0) h3"), tooltip: texts("#lr .hovertext .line")[0],
         };
         """,
     )
@@ -195,7 +249,7 @@ def test_users_text_stays_text_in_tables_samples_legends_and_tooltips(make_run, 
         "elements": 0,
         "samples": [2 * MARKUP + "\\x00\n  end"],
         "cells": [f"failed: {MARKUP}", MARKUP, MARKUP],
-        "legend": [f"{name}: {MARKUP}"],
+        "panel": [f"Validation loss on {MARKUP}"],
         "tooltip": f"{name}: learning rate",
     }
 

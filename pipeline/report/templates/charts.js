@@ -5,7 +5,6 @@ const boxes = new Map([...document.querySelectorAll(".shows-run")].map((box) => 
 const isShown = (trace) => boxes.get(trace.meta)?.checked ?? true;
 
 for (const chart of charts) {
-  const logarithmic = chart.id === "grad-norm" || chart.id.startsWith("task-perplexity");
   const { data, xTitle, xAxis, yAxis } = JSON.parse(document.getElementById(`${chart.id}-figure`).textContent);
   const layout = {
     margin: { l: 10, r: 10, t: 10, b: 10 },
@@ -13,17 +12,7 @@ for (const chart of charts) {
     showlegend: data.some((trace) => trace.showlegend),
     hovermode: "closest",
     xaxis: { ...axis, title: { text: xTitle, standoff: 6 }, ...xAxis },
-    yaxis: {
-      ...axis,
-      type: logarithmic ? "log" : chart.id === "by-seed" ? "category" : "linear",
-      minorloglabels: "complete",
-      ...(chart.id === "by-seed" && { range: [data.length - 0.5, -0.5] }),
-      tickformat: chart.id.startsWith("task-acc") ? ".1~%" : "",
-      nticks: logarithmic ? 3 : 0, // with more, Plotly labels every digit, and 8, 9 and 10 overlap
-      rangemode: ["lr", "throughput"].includes(chart.id) ? "tozero" : chart.id.startsWith("task-acc") ? "nonnegative" : "normal",
-      exponentformat: chart.id === "lr" ? "e" : "B",
-      ...yAxis,
-    },
+    yaxis: { ...axis, minorloglabels: "complete", ...yAxis },
     // The chart's floor and ceiling, for restarts, skipped steps, spikes and rollbacks.
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
   };

@@ -1,0 +1,135 @@
+"""What a sweep and a ladder share: check that their runs still fit together, and train those that have no result."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pipeline.cluster import pretrained
+from pipeline.cluster.request import Request
+from pipeline.console import say, stderr
+from pipeline.data.corpus import Corpus, prepare
+from pipeline.errors import UserError
+from pipeline.experiments import array, local
+from pipeline.experiments.grid import Run
+from pipeline.ingest.tasks import load_tasks
+from pipeline.locks import lease, try_acquire
+from pipeline.processes import under_launcher
+from pipeline.recipe import Decides
+from pipeline.runs.branching import find_origin
+from pipeline.runs.identity import changes
+from pipeline.runs.mirror import Mirror
+from pipeline.training.sampler import Sampler
+
+Corpora = dict[str, Corpus]
+"""By the run's name."""
+
+
+@contextmanager
+def alone_in(output: Path, command: str) -> Iterator[None]:
+    """Holds the folder, so that no run is started twice."""
+    if under_launcher():
+        raise UserError(f"A {command} starts its own processes, one for each GPU. Run it without a launcher.")
+    output.mkdir(parents=True, exist_ok=True)
+    if not try_acquire(claim := lease(output / f".{command}.lock")):
+        raise UserError(f"Another {command} is running in {output}. To see it: pipeline status {output}")
+    try:
+        yield
+    finally:
+        claim.release()
+
+
+def complete(
+    runs: Sequence[Run], jobs: int | None, submit: Request | None, settle: Callable[[Corpora], None] | None = None
+) -> tuple[list[Run], str | None]:
+    """Train those of `runs` that have no result, or queue them. Returns the runs that failed, and the array's id.
+
+    `settle` sees each run's corpus before any is trained.
+    """
+    output = runs[0].output
+    local.wait_for_orphans(runs)
+    for run in runs:
+        run.refuse_changed_recipe()
+    to_do = [run for run in runs if not run.has_result]
+    if to_do and (job_id := array.queued_job(output)):
+        say(f"Job {job_id} is still in the queue, so nothing more is started.")
+        return [], job_id
+    # With nothing to compare, a login node is spared the tokenizing.
+    if not submit or len(set(map(_need, runs))) > 1 or any(run.folder.has_progress for run in runs):
+        corpora = _check_inputs(runs)
+        if settle and to_do:
+            settle(corpora)
+    if 0 < len(to_do) < len(runs):
+        say(f"{len(runs) - len(to_do)} of {len(runs)} runs are already done.")
+    for run in to_do:
+        run.write_recipe()
+    if to_do and submit:
+        return [], array.submit(to_do, output, submit, jobs)
+    failed = []
+    if to_do:
+        for recipe in {_need(run): run.recipe for run in to_do}.values():  # before any GPU is taken
+            load_tasks(recipe.eval.tasks, recipe.data.cache_dir)
+            if recipe.model.init_from:
+                pretrained.fetch(recipe.model.init_from)
+        failed = local.train(to_do, jobs)
+        with stderr.capture():  # which would only repeat itself
+            _check_inputs(runs)
+    return failed + _unmirrored(runs), None
+
+
+def _need(run: Run) -> str:
+    """Equal for runs that start from the same weights, and have the same tokens to train and be scored on."""
+    recipe = run.recipe
+    return str([recipe.data, recipe.eval.marked(Decides.RESULTS), recipe.model.init_from, recipe.train.branch_from])
+
+
+def _check_inputs(runs: Sequence[Run]) -> Corpora:
+    """Prepare each corpus, and refuse results of other tokens, or of another checkpoint, than a new run would get."""
+    corpora: Corpora = {}
+    prepared: dict[str, Corpus] = {}
+    first_with: dict[str | None, tuple[Run, Any]] = {}
+
+    def same_as_the_first(key: str | None, run: Run, value: Any, problem: str) -> None:
+        first, expected = first_with.setdefault(key, (run, value))
+        if value != expected:
+            raise UserError(f"{first.folder.path} and {run.folder.path} can't be compared: {problem}")
+
+    for run in runs:
+        record = (run.folder.read_record() if run.folder.has_progress else None) or {}
+        if branch := find_origin(run.recipe).branch:
+            moved = f"{branch.path} has moved on. Give train.branch_from one checkpoint's own folder."
+            same_as_the_first(branch.path, run, branch.checksum, moved)
+        if (key := f"{_need(run)} {record.get('corpus')}") not in prepared:
+            try:
+                prepared[key] = prepare(run.recipe.data, record.get("corpus"))
+            except UserError:
+                if run.has_result and not run.changed_data():  # Its files and tokens are gone, and its result stands.
+                    continue
+                raise
+        corpus = corpora[run.name] = prepared[key]
+        identity, stores = Sampler(run.recipe, corpus).identity, _stores(corpus.record())
+        if record.get("corpus") and (_stores(record["corpus"]) != stores or changes(record["identity"], identity)):
+            raise UserError(
+                f"The corpus changed since {run.folder.path} was trained: "
+                f"{'; '.join(run.changed_data()[:3]) or 'its files hold other text'}. Choose another --output."
+            )
+        same_as_the_first(
+            _need(run), run, stores, "an earlier release read the corpus otherwise. Choose another --output."
+        )
+    return corpora
+
+
+def _stores(corpus_record: dict[str, Any]) -> list[str]:
+    """A store is named for its tokens, the held-out ones included."""
+    return sorted(source["outcome"]["store"] for source in corpus_record["sources"])
+
+
+def _unmirrored(runs: Sequence[Run]) -> list[Run]:
+    """A run ends well even if its mirror is down, so the copies are completed here. The first failure ends that."""
+    mirrored = [(run, url) for run in runs if (url := run.recipe.checkpoint.mirror) and run.has_result]
+    for number, (run, url) in enumerate(mirrored):
+        mirror = Mirror(url, run.folder)
+        mirror.start()
+        if not mirror.close():
+            return [run for run, _ in mirrored[number:]]
+    return []

@@ -1,0 +1,71 @@
+"""How a run is doing just now. Its status.json can't say that it was killed, or how far it has got since its launch."""
+
+import statistics
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from pipeline.runs import journal
+from pipeline.runs.checkpoints.format import checkpoint_path, saved_steps
+from pipeline.runs.folder import RunFolder
+from pipeline.runs.lock import RunLock
+
+Condition = Literal["not started", "alive", "stalled", "dead", "stopped", "failed", "finished"]
+
+_RECENT_STEPS = 1000
+# How long a run may go without finishing a forward pass: while it trains, and while it compiles or exports.
+_SILENCE_SECONDS, _SILENCE_AT_THE_ENDS_SECONDS = 300, 1800
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    run_dir: str
+    state: Condition
+    reason: str
+    diverged: bool
+    stage: str | None
+    step: int
+    steps: int | None
+    loss: float | None
+    tokens_per_second: float | None
+    seconds_left: float | None
+    """Of training at the recent pace, also for a run that is not going on."""
+    checkpoint_step: int | None
+    checkpoint_age_seconds: float | None
+
+
+def snapshot(run: RunFolder) -> Snapshot:
+    recent, record, status = journal.last_lines(run.metrics, _RECENT_STEPS), run.read_record() or {}, run.read_status()
+    last = recent[-1] if recent else {}
+    step, steps = last.get("step", 0), record.get("steps") or (record.get("identity") or {}).get("train.steps")
+    pace = (last["seconds"] - recent[0]["seconds"]) / (step - recent[0]["step"]) if len(recent) > 1 else None
+    speeds = [line["tokens_per_second"] for line in recent[-20:] if line.get("tokens_per_second")]
+    saved = max(saved_steps(run), default=None)
+    return Snapshot(
+        run_dir=str(run.path),
+        state=condition(run),
+        reason=status.reason if status else "",
+        diverged=run.has_diverged,
+        stage=last.get("stage"),
+        step=step,
+        steps=steps,
+        loss=last.get("loss"),
+        tokens_per_second=statistics.median(speeds) if speeds else None,
+        seconds_left=0.0 if step == steps else pace * (steps - step) if pace and steps else None,
+        checkpoint_step=saved,
+        checkpoint_age_seconds=None
+        if saved is None
+        else max(0, time.time() - checkpoint_path(run, saved).stat().st_mtime),
+    )
+
+
+def condition(run: RunFolder) -> Condition:
+    is_held, status = RunLock(run).is_held(), run.read_status()  # in this order, in case it ends meanwhile
+    if status is None or status.state != "running":
+        return status.state if status else "not started"  # type: ignore[return-value]
+    if not is_held:
+        return "dead"
+    silence = time.time() - max(path.stat().st_mtime for path in (run.status, run.metrics) if path.exists())
+    step, last = journal.last_line(run.metrics).get("step", 0), (run.read_record() or {}).get("steps")
+    allowed = _SILENCE_SECONDS if status.step < step != last else _SILENCE_AT_THE_ENDS_SECONDS
+    return "stalled" if silence > allowed or RunLock(run).is_frozen() else "alive"
