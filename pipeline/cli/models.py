@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,7 +13,7 @@ from typer.core import TyperCommand
 
 from pipeline.cli.arguments import AsJson, ModelName, print_json
 from pipeline.console import say
-from pipeline.display import condensed, table
+from pipeline.display import condensed, table, task_figure, task_metrics
 from pipeline.errors import UserError
 from pipeline.processes import Processes
 
@@ -20,9 +22,11 @@ if TYPE_CHECKING:
     from pipeline.evaluation.perplexity import Evaluation
 
 _CONTEXT_CHARACTERS_SHOWN = 24
-_TASKS_HELP = "hellaswag, lambada_openai, arc_easy, arc_challenge, piqa, winogrande, or JSON Lines files."
+_TASKS_HELP = (
+    "hellaswag, lambada_openai, arc_easy, arc_challenge, piqa, winogrande, lm-evaluation-harness's names, or files."
+)
 
-BlockSize = Annotated[int | None, typer.Option(help="Tokens of context. By default, all that the model takes.")]
+BlockSize = Annotated[int | None, typer.Option(help="Tokens of context. By default, as many as were trained on.")]
 Stride = Annotated[int | None, typer.Option(help="Tokens from one window to the next. By default the block size.")]
 
 app = typer.Typer()
@@ -47,6 +51,9 @@ def evaluate(
     ] = None,
     tasks: Annotated[list[str] | None, typer.Option("--task", metavar="TASK...", help=_TASKS_HELP)] = None,
     limit: Annotated[int | None, typer.Option(metavar="N", help="Score the first N examples of each task.")] = None,
+    shots: Annotated[int | None, typer.Option(metavar="K", help="Solved examples before each question.")] = None,
+    all_checkpoints: Annotated[bool, typer.Option("--all-checkpoints", help="Score each of a run's.")] = False,
+    per_file: Annotated[bool, typer.Option("--per-file", help="Score each file by itself.")] = False,
     block_size: BlockSize = None,
     stride: Stride = None,
     text_field: Annotated[str, typer.Option(help="The field or column that holds the text.")] = "text",
@@ -59,37 +66,45 @@ def evaluate(
     skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="Leave out rows that are broken.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a model's perplexity on files, or its zero-shot scores on tasks."""
-    if bool(files) == bool(tasks):
+    """Measure a model's perplexity on files, or its scores on tasks."""
+    from pipeline.ingest.tasks import check_tasks
+
+    files, tasks, several = files or [], tasks or [], all_checkpoints or per_file
+    if not (files or tasks) or (files and tasks and not several):
         raise UserError("Give either files to measure perplexity on, or --task and the tasks to score.")
-    if tasks:
-        _evaluate_tasks(model, tasks, limit, block_size, as_json)
-        return
-    if limit is not None:
-        raise UserError("--limit counts a task's examples. Perplexity is measured on the whole of each file.")
+    if not tasks and (limit is not None or shots is not None):
+        raise UserError("--limit counts a task's examples, and --shots its solved ones. Files are measured whole.")
+    check_tasks(tasks)  # before waiting for torch
 
+    from pipeline.evaluation.checkpoints import evaluate_each
     from pipeline.evaluation.perplexity import evaluate
+    from pipeline.evaluation.tasks import evaluate_tasks
 
-    result = evaluate(
-        model,
-        files or [],
-        block_size=block_size,
-        stride=stride,
-        text_field=text_field,
-        split_on=split_on,
-        encoding=encoding,
-        delimiter=delimiter,
-        skip_bad_rows=skip_bad_rows,
-        format=format,
-        records=records,
-        separator=separator,
-    )
-    if not Processes.from_launcher().is_main:
-        return
-    if as_json:
-        print_json(asdict(result))
+    for_tasks: dict[str, Any] = {"limit": limit, "shots": shots}
+    for_files: dict[str, Any] = {
+        "stride": stride,
+        "text_field": text_field,
+        "split_on": split_on,
+        "encoding": encoding,
+        "delimiter": delimiter,
+        "skip_bad_rows": skip_bad_rows,
+        "format": format,
+        "records": records,
+        "separator": separator,
+    }
+    if several:
+        options = {"all_checkpoints": all_checkpoints, "per_file": per_file} | for_tasks | for_files
+        lines = evaluate_each(model, files, tasks, block_size=block_size, **options)
+        values, text = {"evaluations": lines}, _each_as_text(lines)
+    elif tasks:
+        scored = evaluate_tasks(model, tasks, block_size=block_size, **for_tasks)
+        footer = f"{scored.model}, with {scored.block_size:,} tokens of context and standard errors."
+        values, text = asdict(scored), f"{_task_table([{'step': None, 'tasks': scored.tasks}])}\n\n{footer}"
     else:
-        _print_evaluation(result)
+        result = evaluate(model, files, block_size=block_size, **for_files)
+        values, text = asdict(result), _evaluation_as_text(result)
+    if Processes.from_launcher().is_main:
+        print_json(values) if as_json else print(text)
 
 
 @app.command()
@@ -102,35 +117,37 @@ def generate(
     top_p: Annotated[float, typer.Option(help="Choose among the likeliest tokens that add up to this.")] = 1.0,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable. By default a fresh one.")] = None,
     start_token: Annotated[bool, typer.Option("--start-token", help="The prompt begins a document.")] = False,
+    chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt. Without one, hold a conversation.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Continue a prompt."""
-    from pipeline.evaluation.generation import generate
+    """Continue a prompt, or answer it."""
+    from pipeline.evaluation.generation import check_chats, generate
+    from pipeline.evaluation.inputs import Model, load
 
-    unshown = prompt  # held back until the model has loaded, so that an error leaves stdout empty
+    def reply(to: Model, given: str | list[dict[str, str]]) -> str:
+        result = generate(
+            to,
+            given,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            start_token=start_token,
+            chat=chat,
+            on_text=None if as_json else _printer("" if chat else prompt),
+        )
+        print_json(asdict(result)) if as_json else print(flush=True)
+        return result.text
 
-    def show(piece: str) -> None:
-        nonlocal unshown
-        text, unshown = unshown + piece, ""
-        if sys.stdout.isatty():  # white space waits for the next word, so that a run of blank lines is seen whole
-            text, unshown = condensed(text), text[len(text.rstrip()) :]
-        print(text, end="", flush=True)
-
-    result = generate(
-        model,
-        prompt,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        start_token=start_token,
-        on_text=None if as_json else show,
-    )
-    if as_json:
-        print_json(asdict(result))
-    else:
-        print()
+    if prompt or not chat:
+        reply(model, prompt)
+        return
+    check_chats(loaded := load(model))
+    messages: list[dict[str, str]] = []
+    for line in _lines_typed():
+        messages.append({"role": "user", "content": line})
+        messages.append({"role": "assistant", "content": reply(loaded, messages)})
 
 
 @app.command()
@@ -164,48 +181,88 @@ def inspect(
         _print_inspection(result)
 
 
-def _evaluate_tasks(model: str, tasks: list[str], limit: int | None, block_size: int | None, as_json: bool) -> None:
-    from pipeline.ingest.tasks import check_tasks
+def _printer(unshown: str) -> Callable[[str], None]:
+    """Prints text as it is written. `unshown` waits for the first piece, so that an error leaves stdout empty."""
 
-    check_tasks(tasks)  # before waiting for torch
+    def show(piece: str) -> None:
+        nonlocal unshown
+        text, unshown = unshown + piece, ""
+        if sys.stdout.isatty():  # white space waits for the next word, so that a run of blank lines is seen whole
+            text, unshown = condensed(text), text[len(text.rstrip()) :]
+        print(text, end="", flush=True)
 
-    from pipeline.evaluation.tasks import evaluate_tasks
-
-    result = evaluate_tasks(model, tasks, limit=limit, block_size=block_size)
-    if not Processes.from_launcher().is_main:
-        return
-    if as_json:
-        print_json(asdict(result))
-        return
-
-    def cell(scores: dict[str, Any], metric: str, error: str, style: str) -> str:
-        figures = [scores.get(metric), scores.get(error)]
-        return " \N{PLUS-MINUS SIGN} ".join(format(figure, style) for figure in figures if figure is not None)
-
-    columns = [("acc", "stderr", ".2%"), ("acc_norm", "acc_norm_stderr", ".2%")]
-    columns += [("perplexity", "perplexity_stderr", ",.2f")]
-    columns = [column for column in columns if any(column[0] in scores for scores in result.tasks.values())]
-    rows = [[name, f"{s['examples']:,}", *(cell(s, *column) for column in columns)] for name, s in result.tasks.items()]
-    print(table([["task", "examples", *(column[0] for column in columns)], *rows]))
-    print(f"\n{result.model}, zero-shot, with {result.block_size:,} tokens of context and standard errors.")
+    return show
 
 
-def _print_evaluation(result: "Evaluation") -> None:
-    def perplexity(value: float | None) -> str:
-        return "not defined for this text" if value is None else f"{value:,.3f}" if value < 1e6 else f"{value:.3e}"
+def _lines_typed() -> Iterator[str]:
+    if at_terminal := sys.stdin.isatty():
+        say("Type a message and press Enter. Ctrl-D ends the conversation.")
+    with suppress(EOFError):
+        while True:
+            if line := input("> " if at_terminal else "").strip():
+                yield line
 
+
+def _each_as_text(lines: list[dict[str, Any]]) -> str:
+    rows = [
+        [name, _step(line), f"{each['tokens']:,}", f"{each['loss']:.6f}", *_perplexity_and_bits(each, "-")]
+        for line in lines
+        for name, each in line["files"].items()
+    ]
+    header = ["file", "step", "tokens", "loss", "perplexity", "bits per byte"]
+    tables = [_table_by_name(header, rows) if rows else "", _task_table(lines) if lines[0]["tasks"] else ""]
+    return "\n\n".join(filter(None, tables))
+
+
+def _task_table(lines: list[dict[str, Any]]) -> str:
+    def cell(scores: dict[str, Any], metric: str) -> str:
+        figures = [scores.get(metric), scores.get("stderr" if metric == "acc" else f"{metric}_stderr")]
+        return " \N{PLUS-MINUS SIGN} ".join(task_figure(metric, figure) for figure in figures if figure is not None)
+
+    named = dict.fromkeys(metric for scores in lines[0]["tasks"].values() for metric in task_metrics(scores))
+    metrics = sorted(named, key="bits_per_byte".__eq__)
+    rows = [
+        [name, _step(line), str(s.get("shots", "")), f"{s['examples']:,}", *(cell(s, metric) for metric in metrics)]
+        for line in lines
+        for name, s in line["tasks"].items()
+    ]
+    return _table_by_name(["task", "step", "shots", "examples", *metrics], rows)
+
+
+def _table_by_name(header: list[str], rows: list[list[str]]) -> str:
+    """With the rows of one name together, and without empty columns."""
+    names = [row[0] for row in rows]
+    columns = zip(header, *sorted(rows, key=lambda row: names.index(row[0])), strict=True)
+    return table(list(zip(*(column for column in columns if any(column[1:])), strict=True)))
+
+
+def _step(line: dict[str, Any]) -> str:
+    return "" if line["step"] is None else f"{line['step']:,}"
+
+
+def _perplexity_and_bits(figures: dict[str, Any], undefined: str) -> tuple[str, str]:
+    bits = figures["bits_per_byte"]
+    return _perplexity(figures["perplexity"], undefined), undefined if bits is None else f"{bits:.5f}"
+
+
+def _perplexity(value: float | None, undefined: str) -> str:
+    return undefined if value is None else f"{value:,.3f}" if value < 1e6 else f"{value:.3e}"
+
+
+def _evaluation_as_text(result: "Evaluation") -> str:
+    undefined = "not defined for this text"
+    perplexity, bits = _perplexity_and_bits(asdict(result), undefined)
     rows = {
         "model": result.model,
         "loss": f"{result.loss:.6f} nats per token",
-        "perplexity": perplexity(result.perplexity),
-        "bits per byte": "not defined for this text" if result.bits_per_byte is None else f"{result.bits_per_byte:.5f}",
-        "word perplexity": perplexity(result.word_perplexity),
+        "perplexity": perplexity,
+        "bits per byte": bits,
+        "word perplexity": _perplexity(result.word_perplexity, undefined),
         "documents": f"{result.documents:,}",
         "tokens": f"{result.tokens:,} ({result.bytes:,} bytes, {result.words:,} words)",
         "method": result.method,
     }
-    for name, value in rows.items():
-        print(f"{name:<17}{value}")
+    return "\n".join(f"{name:<17}{value}" for name, value in rows.items())
 
 
 def _print_inspection(result: "Inspection") -> None:

@@ -3,27 +3,20 @@
 import math
 import random
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from transformers import Cache, TopKLogitsWarper, TopPLogitsWarper
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from pipeline.errors import UserError
 from pipeline.evaluation.detokenizer import Detokenizer
-from pipeline.evaluation.inputs import (
-    Model,
-    always_has_start_token,
-    check_counts,
-    check_text,
-    context_size,
-    load,
-    not_finite,
-)
+from pipeline.evaluation.inputs import Model, check_counts, check_text, context_size, load, not_finite
 from pipeline.evaluation.predictor import Predictor
+from pipeline.ingest.tokenizer import Tokenizer
 from pipeline.model.loading import LoadedModel
 
 
@@ -38,7 +31,7 @@ class Generation:
 
 
 @dataclass(frozen=True)
-class _Sampler:
+class Sampler:
     temperature: float
     top_k: int | None
     top_p: float
@@ -49,21 +42,30 @@ class _Sampler:
         if not 0 < self.top_p <= 1:
             raise UserError(f"--top-p should be above 0 and at most 1, not {self.top_p}.")
 
-    def choose(self, logits: Tensor, generator: torch.Generator) -> int:
-        if self.temperature == 0:
-            return int(logits.argmax())
-        # The greatest is made 0 first, so that no temperature, however small, overflows.
-        scores = (logits.double() - logits.max())[None] / self.temperature
-        if self.top_k:
-            scores = TopKLogitsWarper(self.top_k)(None, scores)
-        if self.top_p < 1:
-            scores = TopPLogitsWarper(self.top_p)(None, scores)
-        return int(torch.multinomial(scores.softmax(-1), 1, generator=generator))
+    def chooser(self, seeds: Sequence[int], vocab_size: int) -> Callable[[Tensor], list[int]]:
+        """From logits `[rows, vocabulary]` to a token for each row, which has a seed of its own."""
+        generators = [torch.Generator().manual_seed(seed % 2**64) for seed in seeds]
+
+        def choose(logits: Tensor) -> list[int]:
+            logits = logits[:, :vocab_size].nan_to_num()  # some models pad their vocabulary with unused ids
+            if self.temperature == 0:
+                return logits.argmax(1).tolist()
+            # The greatest is made 0 first, so that no temperature, however small, overflows.
+            logits = logits.cpu().double()
+            scores = (logits - logits.amax(1, keepdim=True)) / self.temperature
+            if self.top_k:
+                scores = TopKLogitsWarper(self.top_k)(None, scores)
+            if self.top_p < 1:
+                scores = TopPLogitsWarper(self.top_p)(None, scores)
+            rows = zip(scores.softmax(1), generators, strict=True)
+            return [int(torch.multinomial(row, 1, generator=generator)) for row, generator in rows]
+
+        return choose
 
 
 def generate(
     model: Model,
-    prompt: str = "",
+    prompt: str | Sequence[Mapping[str, str]] = "",
     *,
     max_new_tokens: int = 100,
     temperature: float = 0.8,
@@ -71,20 +73,30 @@ def generate(
     top_p: float = 1.0,
     seed: int | None = None,
     start_token: bool = False,
+    chat: bool = False,
     on_text: Callable[[str], object] | None = None,
 ) -> Generation:
     """Continue `prompt` until the model ends its document or has written `max_new_tokens`.
 
-    `temperature` 0 is greedy. `start_token` presents the prompt as the beginning of a document. `on_text` is given
-    the continuation as it is written, in whole characters. torch's global random state is left alone.
+    With `chat`, the prompt is a user's message, or a list of messages with a `role` and `content`, and the model
+    answers. `temperature` 0 is greedy. `start_token` presents the prompt as the beginning of a document.
+    `on_text` is given the continuation as it is written, in whole characters. torch's random state is left alone.
     """
     check_counts(max_new_tokens=max_new_tokens, top_k=top_k)
-    check_text(prompt, "The prompt")
-    sampler = _Sampler(temperature, top_k, top_p)
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(dict, prompt))
+    for message in messages:
+        check_text(message["content"], "The prompt")
+    sampler = Sampler(temperature, top_k, top_p)
     seed = secrets.randbits(32) if seed is None else seed
     loaded = load(model)
-    prompt_ids = _prompt_ids(loaded, prompt, start_token)
-    end_ids = _end_ids(loaded)
+    tokenizer, named = loaded.tokenizer, loaded.model.generation_config.eos_token_id
+    end_ids = [named] if isinstance(named, int) else list(named or [])
+    if chat or not isinstance(prompt, str):
+        check_chats(loaded)
+        prompt_ids, end_ids = _chat_ids(tokenizer, messages), end_ids + tokenizer.stop_ids
+    else:
+        ids = tokenizer.encode(prompt)
+        prompt_ids = [tokenizer.start_id, *ids] if start_token else tokenizer.as_prompt(ids)
 
     token_ids: list[int] = []
     pieces: list[str] = []
@@ -94,7 +106,7 @@ def generate(
         if on_text:
             on_text(piece)
 
-    detokenizer = Detokenizer(loaded.tokenizer, prompt_ids)
+    detokenizer = Detokenizer(tokenizer, prompt_ids)
     for token in islice(_tokens(loaded, prompt_ids, sampler, seed), max_new_tokens):
         token_ids.append(token)
         if token in end_ids:
@@ -113,27 +125,24 @@ def sample_each(model: Model, prompts: Sequence[str], *, seed: int = 0, **option
     return [generate(loaded, prompt, seed=seeds.getrandbits(32), **options) for prompt in prompts]
 
 
-def _prompt_ids(loaded: LoadedModel, prompt: str, start_token: bool) -> list[int]:
-    ids = loaded.tokenizer.encode(prompt)
-    return [loaded.start_id, *ids] if start_token or not ids or always_has_start_token(loaded) else ids
+def check_chats(loaded: LoadedModel) -> None:
+    if not loaded.tokenizer.chat_template:
+        raise UserError(
+            f"{loaded.description} has no chat template. Leave out --chat, or train it on conversations with "
+            "data.chat_template."
+        )
 
 
-def _end_ids(loaded: LoadedModel) -> list[int]:
-    ids = loaded.model.generation_config.eos_token_id
-    return [ids] if isinstance(ids, int) else ids or []
+def _chat_ids(tokenizer: Tokenizer, messages: list[dict[str, str]]) -> list[int]:
+    return tokenizer.configured(parse_special_tokens=True).encode(tokenizer.render_chat(messages, True))
 
 
-def _tokens(loaded: LoadedModel, prompt_ids: list[int], sampler: _Sampler, seed: int) -> Iterator[int]:
-    predictor, context = Predictor(loaded.model), context_size(loaded)
-    generator = torch.Generator().manual_seed(seed % 2**64)
-    ids = list(prompt_ids)
-    past: dict[str, Cache] = {}
-    while True:
-        if len(ids) > context:
-            past = {}  # every token moves to a new position, so nothing in the cache still holds
-        logits, past = predictor.next_logits(ids[-1:] if past else ids[-context:], past)
-        logits = logits[: loaded.tokenizer.vocab_size].cpu()  # some models pad their vocabulary with unused ids
+def _tokens(loaded: LoadedModel, prompt_ids: list[int], sampler: Sampler, seed: int) -> Iterator[int]:
+    choose = sampler.chooser([seed], loaded.tokenizer.vocab_size)
+
+    def choose_if_finite(logits: Tensor) -> list[int]:
         if not logits.max().isfinite():
             raise not_finite(loaded)
-        ids.append(sampler.choose(logits, generator))
-        yield ids[-1]
+        return choose(logits)
+
+    return (token for [token] in Predictor(loaded.model).write([prompt_ids], choose_if_finite, context_size(loaded)))

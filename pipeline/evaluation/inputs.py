@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from torch.nn import GELU
-from transformers import AutoTokenizer
 from transformers.activations import NewGELUActivation
 
 from pipeline.errors import UserError
-from pipeline.model import location
 from pipeline.model.loading import LoadedModel, load_model
+from pipeline.model.location import trained_context
 from pipeline.model.matmul import speed_up
 
 Model = str | Path | LoadedModel
@@ -29,22 +28,13 @@ def load(model: Model) -> LoadedModel:
 
 
 def context_size(loaded: LoadedModel, wanted: int | None = None) -> int:
-    """`wanted` if the model can take that many tokens, and by default as many as it can."""
+    """`wanted` if the model can take that many tokens, and by default as many as it was trained on."""
     limit: int | None = getattr(loaded.model.config.get_text_config(), "max_position_embeddings", None)
     if wanted is None:
-        return limit or _CONTEXT_OF_UNLIMITED_MODELS
+        return trained_context(loaded.model.config) or _CONTEXT_OF_UNLIMITED_MODELS
     if limit and wanted > limit:
         raise UserError(f"--block-size is {wanted}, but {loaded.description} takes at most {limit} tokens. Lower it.")
     return wanted
-
-
-def always_has_start_token(loaded: LoadedModel) -> bool:
-    """Whether transformers begins every prompt with it, as for Llama. It doesn't for GPT-2, or for our models."""
-    if getattr(loaded.model.config, location.ORIGIN_MARK, False):
-        return False
-    # `loaded.tokenizer` has had that rule taken out, so the model's own tokenizer is asked.
-    original = AutoTokenizer.from_pretrained(loaded.model.name_or_path, local_files_only=True)
-    return original.encode("")[:1] == [loaded.start_id]
 
 
 def check_counts(**options: int | None) -> None:

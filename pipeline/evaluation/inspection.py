@@ -91,7 +91,7 @@ def inspect(
     loaded = load(model)
     block_size = context_size(loaded, block_size)
     ids = loaded.tokenizer.encode(text)
-    stream = [loaded.start_id, *ids] if start_token else ids
+    stream = [loaded.tokenizer.start_id, *ids] if start_token else ids
     if len(stream) < 2:
         raise UserError("The text is too short for a pair. Give more, or leave out --no-start-token.")
 

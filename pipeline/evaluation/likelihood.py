@@ -1,33 +1,24 @@
-"""The log-likelihoods of continuations, with whatever an example's choices begin with computed once.
+"""The log-likelihoods of continuations, with whatever several begin with computed once.
 
-An example is one row: its choices as a prefix tree, laid out depth first. `position_ids` give each token its depth, and
-the attention mask lets it see only its ancestors. So one forward pass of the stock model scores all the choices, with
-no cache, and the output layer is applied only where a token is scored.
+A row is a prefix tree, laid out depth first: a question's choices, or questions that follow the same solved examples.
+`position_ids` give each token its depth, and the attention mask lets it see only its ancestors. So one forward pass of
+the stock model scores them all, with no cache. A model that would not obey that gets a row for each continuation.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import takewhile
+from itertools import groupby, takewhile
 from operator import eq
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-# These know a token's place only from `position_ids` and the mask. Those with ALiBi, a sliding window or a recurrent
-# state don't, so any other model gets a row for each choice.
-_SHARES_PREFIXES = ("gpt2", "llama", "qwen2", "qwen3", "gpt_neox")
-_TAKES_BOOLEAN_MASK = ("sdpa", "clm_pipeline")  # ours is SDPA unless it is given documents
-_MOST_TOKENS_ADDED_TO_A_ROW = 1024  # attention costs the square of a row's length
-_PASS_TOKENS_ON_CPU = 1024
-_PASS_TOKENS_ON_ACCELERATOR = 8192
-_MOST_LOGITS = 2**28  # in a pass: 1 GiB in fp32
-_LOGITS_PER_SLICE_ON_CPU = 2**18  # stays in a core's cache
+from pipeline.evaluation.predictor import Predictor, as_mask, batches
+from pipeline.processes import Processes
 
-Call = Callable[..., Any]
-"""`call(function, *tensors)` returns `function(stock_model, *tensors)`."""
+# Sharing saves matmuls, and costs attention over the whole row. At about this length the two are alike.
+_LONG_ROW = 1024
 
 
 @dataclass(frozen=True)
@@ -53,9 +44,13 @@ class _Row:
         """How many tokens `inputs` have in common with those added last."""
         return sum(takewhile(bool, map(eq, inputs, self._last)))
 
-    def add(self, inputs: list[int], targets: list[int], request: int) -> None:
+    @property
+    def is_tree(self) -> bool:
+        return len(self.tokens) > len(self._last)
+
+    def add(self, inputs: list[int], shared: int, targets: list[int], request: int) -> None:
         """Inputs must come in sorted order, which keeps each token's descendants together."""
-        shared, start = self.shared_with(inputs), len(self.tokens)
+        start = len(self.tokens)
         self.tokens += inputs[shared:]
         self.positions += range(shared, len(inputs))
         self.ends += [0] * (len(inputs) - shared)
@@ -70,130 +65,103 @@ class _Row:
 
 @dataclass(frozen=True)
 class _Pass:
-    inputs: tuple[Tensor, ...]
-    """The tensors that `_forward` takes."""
-    requests: Tensor
-    """The request that each target counts for."""
+    grid: Tensor
+    """The rows' tokens, positions and ends: `[3, rows, length]`."""
+    has_trees: bool
+    places: Tensor
+    """The tokens, counted over all rows, that predict a target."""
+    targets: Tensor
+    """For each, which of `places` predicts it, its token, and the request that it counts for: `[3, targets]`."""
 
 
 class Likelihoods:
-    """Lays out the forward passes once, to be run on the model as often as it changes."""
+    """Lays out this process's forward passes once, to be run on the model as often as it changes."""
 
     def __init__(
-        self,
-        examples: Sequence[Sequence[Request]],
-        config: Any,
-        context_size: int,
-        device: torch.device,
-        rank: int = 0,
-        world_size: int = 1,
+        self, requests: Sequence[Request], context_tokens: int, tree_tokens: float, pass_tokens: int, share: Processes
     ) -> None:
-        self._device, self._count = device, sum(map(len, examples))
-        self._shares = (
-            config.model_type in _SHARES_PREFIXES
-            and config._attn_implementation in _TAKES_BOOLEAN_MASK
-            and not getattr(config, "sliding_window", None)
-        )
-        rows = sorted(_rows(examples, context_size, self._shares), key=lambda row: len(row.tokens), reverse=True)
-        pass_tokens = _PASS_TOKENS_ON_CPU if device.type == "cpu" else _PASS_TOKENS_ON_ACCELERATOR
-        batches = list(_batches(rows, min(pass_tokens, _MOST_LOGITS // config.get_text_config().vocab_size)))
-        self._passes = [_as_pass(batch) for batch in batches[rank::world_size]]
+        """No row that branches is longer than `tree_tokens`."""
+        self._count = len(requests)
+        rows = sorted(_rows(requests, context_tokens, tree_tokens), key=lambda row: len(row.tokens), reverse=True)
+        every = [
+            batch
+            for _, alike in groupby(rows, lambda row: len(row.tokens) > tree_tokens)  # these must get no mask
+            for batch in batches(list(alike), lambda row: len(row.tokens), pass_tokens)
+        ]
+        self._passes = [_as_pass(batch) for batch in every[share.rank :: share.count]]
+        places = [sum(len(set(row.places)) for row in batch) for batch in every]
+        self._most_places = [max(places[at : at + share.count]) for at in range(0, len(every), share.count)]
         # A sharded model communicates in every pass, so a process with one batch fewer makes a pass for nothing.
-        self.passes = len(batches[::world_size])
-        self._idle = [_as_pass(batches[-1][:1]) for _ in range(self.passes - len(self._passes))]
+        self._idle = [_as_pass(every[-1][:1]) for _ in self._most_places[len(self._passes) :]]
 
-    @torch.no_grad()
-    def run(self, call: Call, on_pass: Callable[[], object]) -> Tensor:
+    def run(self, predictor: Predictor, on_progress: Callable[[float], object]) -> Tensor:
         """This process's part of each request's log-likelihood, and of how many of its tokens were not the likeliest:
-        [requests, 2], in float64 on the CPU."""
+        `[requests, 2]`, in float64 on the CPU."""
         totals = torch.zeros(self._count, 2, dtype=torch.float64)
-        forward = partial(_forward, masked=self._shares)
-        for number, one in enumerate((*self._passes, *self._idle)):
-            scores = call(forward, *(tensor.to(self._device, torch.long) for tensor in one.inputs))
+        for number, (one, most_places) in enumerate(zip(self._passes + self._idle, self._most_places, strict=True)):
+            scores = _scores(predictor, one, most_places)
             if number < len(self._passes):
-                totals.index_add_(0, one.requests, scores.cpu().double())
-            on_pass()
+                totals.index_add_(0, one.targets[2], scores.cpu().double())
+            on_progress((number + 1) / len(self._most_places))
         return totals
 
 
-def _forward(
-    model: Any,
-    tokens: Tensor,
-    positions: Tensor,
-    ends: Tensor,
-    places: Tensor,
-    place_of_target: Tensor,
-    targets: Tensor,
-    *,
-    masked: bool,
-) -> Tensor:
-    """Each target's log-probability, and whether another token was likelier: [targets, 2].
-
-    The first three are [rows, length]. `places` are the tokens, counted over all rows, that predict a target.
-    """
-    tree = {}
-    if masked:
-        index = torch.arange(tokens.shape[1], device=tokens.device)
+def _scores(predictor: Predictor, one: _Pass, most_places: int) -> Tensor:
+    """Each target's log-probability, and whether another token was chosen: `[targets, 2]`."""
+    tokens, positions, ends = one.grid.to(predictor.device, torch.long)
+    inputs = {"input_ids": tokens}
+    if one.has_trees:
+        index = torch.arange(tokens.shape[1], device=predictor.device)
         sees = (index <= index[:, None]) & (index[:, None] < ends[:, None, None, :])
-        tree = {"position_ids": positions, "attention_mask": sees}
-    # The model's own forward pass applies the output layer, so capped logits and sharded weights need no care here.
-    with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0].flatten(0, 1)[places][None]):
-        logits = model(input_ids=tokens, use_cache=False, **tree).logits[0]
-    slices = logits.split(max(1, (_LOGITS_PER_SLICE_ON_CPU if logits.is_cpu else 2**25) // logits.shape[1]))
-    greatest, log_total = torch.cat([_greatest_and_log_total(part.float()) for part in slices])[place_of_target].T
-    behind = logits[place_of_target, targets].float() - greatest
-    return torch.stack([behind - log_total, (behind < 0).float()], 1)
+        inputs |= {"position_ids": positions, "attention_mask": as_mask(sees)}
+    targets, done = one.targets.to(predictor.device, torch.long), 0
+    scores = torch.empty(targets.shape[1], 2, device=predictor.device)
+    for logits in predictor.logits(inputs, one.places, most_places):
+        first, last = np.searchsorted(one.targets[0].numpy(), [done, done + len(logits)])
+        rows, wanted = targets[0, first:last] - done, targets[1, first:last]
+        scores[first:last, 0] = logits.log_softmax(1)[rows, wanted]
+        scores[first:last, 1] = logits.argmax(1)[rows] != wanted
+        done += len(logits)
+    return scores
 
 
-def _greatest_and_log_total(logits: Tensor) -> Tensor:
-    """Kept apart, because GPT-2's logits are near -100, where their sum would lose two digits."""
-    greatest = logits.amax(1, keepdim=True)
-    return torch.cat([greatest, (logits - greatest).exp_().sum(1, keepdim=True).log()], 1)
-
-
-def _rows(examples: Sequence[Sequence[Request]], context_size: int, shares: bool) -> Iterator[_Row]:
-    first = 0
-    for requests in examples:
-        windows = [(*w, n) for n, request in enumerate(requests, first) for w in _windows(request, context_size)]
-        first += len(requests)
-        row, room = _Row(), _MOST_TOKENS_ADDED_TO_A_ROW
-        for inputs, targets, number in sorted(windows):
-            if row.tokens:
-                room -= len(inputs) - row.shared_with(inputs)
-                if room < 0 or not shares:
-                    yield row
-                    row, room = _Row(), _MOST_TOKENS_ADDED_TO_A_ROW
-            row.add(inputs, targets, number)
+def _rows(requests: Sequence[Request], context_tokens: int, tree_tokens: float) -> Iterator[_Row]:
+    windows = [(*window, n) for n, request in enumerate(requests) for window in _windows(request, context_tokens)]
+    row, room = _Row(), 0.0
+    for inputs, targets, number in sorted(windows):
+        shared = row.shared_with(inputs)
+        length = len(row.tokens) + (new := len(inputs) - shared)
+        only_extends = shared == len(row.tokens)
+        if row.tokens and not only_extends and (length > room or new * length > shared * _LONG_ROW):
+            yield row
+            row, shared = _Row(), 0
+        if shared == len(row.tokens):
+            room = min(tree_tokens, len(inputs) + _LONG_ROW)
+        row.add(inputs, shared, targets, number)
+    if row.tokens:
         yield row
 
 
-def _windows(request: Request, context_size: int) -> Iterator[tuple[list[int], list[int]]]:
+def _windows(request: Request, context_tokens: int) -> Iterator[tuple[list[int], list[int]]]:
     """Inputs, cut from the left to fit, and the targets of their last tokens.
 
     A continuation that is itself too long, which the harness refuses, is scored half a context at a time.
     """
     tokens, length = request.context + request.continuation, len(request.continuation)
-    stride = length if length <= context_size else max(1, context_size // 2)
+    stride = length if length <= context_tokens else max(1, context_tokens // 2)
     for start in range(len(request.context), len(tokens), stride):
         end = min(start + stride, len(tokens))
-        yield tokens[max(0, end - 1 - context_size) : end - 1], tokens[start:end]
+        yield tokens[max(0, end - 1 - context_tokens) : end - 1], tokens[start:end]
 
 
-def _batches(longest_first: list[_Row], pass_tokens: int) -> Iterator[list[_Row]]:
-    start = 0
-    while start < len(longest_first):
-        count = max(1, pass_tokens // len(longest_first[start].tokens))
-        yield longest_first[start : start + count]
-        start += count
-
-
-def _as_pass(rows: list[_Row]) -> _Pass:
+def _as_pass(rows: Sequence[_Row]) -> _Pass:
     length = len(rows[0].tokens)
     grid = np.zeros((3, len(rows), length), np.int32)
     grid[2] = np.arange(1, length + 1)  # padding sees only itself
     for number, row in enumerate(rows):
         grid[:, number, : len(row.tokens)] = row.tokens, row.positions, row.ends
     scored = np.concatenate([np.add(row.places, number * length) for number, row in enumerate(rows)])
-    inputs = (*grid, *np.unique(scored, return_inverse=True), np.concatenate([row.targets for row in rows]))
-    requests = torch.from_numpy(np.concatenate([row.requests for row in rows]))
-    return _Pass(tuple(torch.tensor(array, dtype=torch.int32) for array in inputs), requests)
+    places, place_of_target = np.unique(scored, return_inverse=True)
+    targets = np.vstack([place_of_target, np.hstack([(row.targets, row.requests) for row in rows])])
+    in_order = torch.tensor(targets[:, place_of_target.argsort(kind="stable")], dtype=torch.int32)
+    return _Pass(torch.from_numpy(grid), any(row.is_tree for row in rows), torch.from_numpy(places), in_order)

@@ -1,31 +1,36 @@
-"""A model's zero-shot scores, by lm-evaluation-harness's method. docs/evaluation.md defines it."""
+"""A model's scores on tasks, by lm-evaluation-harness's method. docs/evaluation.md defines it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from pipeline.console import Progress
 from pipeline.devices import joined_processes, sum_over_processes
 from pipeline.errors import UserError
-from pipeline.evaluation.inputs import Model, always_has_start_token, check_counts, context_size, load, not_finite
-from pipeline.evaluation.likelihood import Call, Likelihoods, Request
+from pipeline.evaluation.answering import OnProgress, Sum, write_answers
+from pipeline.evaluation.inputs import Model, check_counts, context_size, load, not_finite
+from pipeline.evaluation.likelihood import Likelihoods, Request
+from pipeline.evaluation.metrics import Response, Scores, file_scores, harness_scores
+from pipeline.evaluation.predictor import Predictor
+from pipeline.evaluation.windows import Sliding
+from pipeline.ingest.harness import Rolling, Writing
 from pipeline.ingest.preparation.encoder import Encoder, try_engines
-from pipeline.ingest.tasks import Example, Task, load_tasks
+from pipeline.ingest.task_files import Likelihood, Task
+from pipeline.ingest.tasks import AnyTask, load_tasks
 from pipeline.ingest.tokenizer import Tokenizer
 from pipeline.model.loading import LoadedModel
 from pipeline.processes import Processes
+from pipeline.recipe.schema import TaskChoice
 
 _CHARACTERS_WORTH_AN_ENGINE = 1_500_000
 
-Scores = dict[str, dict[str, Any]]
-"""By task: `examples`, `acc` and its `stderr`, and `acc_norm` or `perplexity` with a `_stderr` of its own."""
+TaskNames = str | Path | Sequence[str | Path]
 
 
 @dataclass(frozen=True)
@@ -38,109 +43,129 @@ class TaskEvaluation:
 class TaskScorer:
     """Tokenizes tasks once, and scores them as often as asked. Every process builds one from the same tasks.
 
-    `config` is the model's own, and `block_size` the most tokens that it is given. `start_id` stands in for an empty
-    context, and with `always_start` it goes before every context.
+    `block_size` is the most tokens that the model is given.
     """
 
-    def __init__(
-        self,
-        tasks: Sequence[Task],
-        tokenizer: Tokenizer,
-        config: Any,
-        *,
-        block_size: int,
-        device: torch.device,
-        rank: int = 0,
-        world_size: int = 1,
-        start_id: int | None = None,
-        always_start: bool = False,
-    ) -> None:
-        self._tasks = tasks
-        start = tokenizer.start_id if start_id is None else start_id
-        examples = [requests for task in tasks for requests in _encode(task, tokenizer, start, always_start)]
-        self._likelihoods = Likelihoods(examples, config, block_size, device, rank, world_size)
-        self.passes = self._likelihoods.passes
-        """How many times scoring uses `call`: the same in every process."""
+    def __init__(self, tasks: Sequence[AnyTask], tokenizer: Tokenizer, block_size: int, share: Processes) -> None:
+        self._tasks = [(task, list[Any](task.requests)) for task in tasks]
+        self._tokenizer, self.block_size, self._share = tokenizer, block_size, share
+        asked = [request for _, requests in self._tasks for request in requests]
+        self._writings = [request for request in asked if isinstance(request, Writing)]
+        self._scored = list(dict.fromkeys(request for request in asked if not isinstance(request, Writing)))
+        self._parts = _encode(self._scored, tokenizer, block_size)
+        self._layouts: dict[bool, Likelihoods] = {}
 
     @classmethod
-    def of(cls, loaded: LoadedModel, tasks: Sequence[Task], block_size: int | None = None) -> "TaskScorer":
+    def of(cls, loaded: LoadedModel, tasks: Sequence[AnyTask], block_size: int | None = None) -> "TaskScorer":
         """For a whole model in each of the launcher's processes."""
-        processes = Processes.from_launcher()
-        return cls(
-            tasks,
-            loaded.tokenizer,
-            loaded.model.config,
-            block_size=context_size(loaded, block_size),
-            device=loaded.model.device,
-            rank=processes.rank,
-            world_size=processes.count,
-            start_id=loaded.start_id,
-            always_start=always_has_start_token(loaded),
-        )
+        return cls(tasks, loaded.tokenizer, context_size(loaded, block_size), Processes.from_launcher())
 
-    def score(
-        self,
-        call: Call,
-        sum_over_ranks: Callable[[Tensor], Tensor] = lambda tensor: tensor,
-        on_pass: Callable[[], object] = lambda: None,
-    ) -> Scores:
+    def score(self, predictor: Predictor, sum_over_ranks: Sum = lambda tensor: tensor) -> Scores:
         """Every process gets all the scores. Those of a task on which the model predicts NaN are NaN.
 
-        The model should be in eval mode. `sum_over_ranks` is used once, on a float64 tensor on the CPU.
+        The model should be in eval mode. `sum_over_ranks` is given float64 tensors on the CPU.
         """
-        return self.summarize(self.by_example(call, sum_over_ranks, on_pass))
+        return self.summarize(self.respond(predictor, sum_over_ranks))
 
-    def summarize(self, results: dict[str, list[np.ndarray]]) -> Scores:
-        return {task.name: _scores(task, results[task.name]) for task in self._tasks}
+    def evaluate(self, loaded: LoadedModel) -> TaskEvaluation:
+        """With the subtasks of each group, and a progress bar."""
+        with joined_processes(), Progress(1) as progress:
+            responses = self.respond(
+                Predictor(loaded.model),
+                lambda part: part.new_tensor(sum_over_processes(part.flatten().tolist())).view_as(part),
+                lambda done: progress.update(done, f"scored {done:.0%}"),
+            )
+        if not all(map(_are_finite, responses)):
+            raise not_finite(loaded)
+        return TaskEvaluation(self.summarize(responses, with_subtasks=True), loaded.description, self.block_size)
 
-    def by_example(
+    def respond(
         self,
-        call: Call,
-        sum_over_ranks: Callable[[Tensor], Tensor] = lambda tensor: tensor,
-        on_pass: Callable[[], object] = lambda: None,
-    ) -> dict[str, list[np.ndarray]]:
-        """For each example, [choices, 2]: the log-likelihood, and how many tokens were not the likeliest."""
-        totals = sum_over_ranks(self._likelihoods.run(call, on_pass)).cpu().numpy()
-        sizes = [len(example.pairs) for task in self._tasks for example in task.examples]
-        parts = iter(np.split(totals, np.cumsum(sizes)))
-        return {task.name: [next(parts) for _ in task.examples] for task in self._tasks}
+        predictor: Predictor,
+        sum_over_ranks: Sum = lambda tensor: tensor,
+        on_progress: OnProgress = lambda _: None,
+    ) -> list[list[Response]]:
+        """For each task, the response to each of its requests."""
+        # All must lay out the same passes, whatever their rounding made of the probe.
+        masks = not sum_over_ranks(torch.tensor([not predictor.obeys_masks], dtype=torch.float64)).item()
+        if masks not in self._layouts:
+            parts = [part for parts in self._parts for part in parts]
+            tree_tokens = predictor.window_tokens if masks else 0
+            self._layouts[masks] = Likelihoods(parts, self.block_size, tree_tokens, predictor.pass_tokens, self._share)
+        weight = 0.1 if self._writings else 1.0  # of the progress: writing takes far longer
+        totals = self._layouts[masks].run(predictor, lambda done: on_progress(weight * done))
+        remaining = iter(sum_over_ranks(totals).tolist())
+        known: dict[Any, Response] = {}
+        for request, parts in zip(self._scored, self._parts, strict=True):
+            found = list(islice(remaining, len(parts)))
+            total = sum(log_likelihood for log_likelihood, _ in found)
+            known[request] = total if isinstance(request, Rolling) else (total, not found[0][1])
+        texts = iter(
+            write_answers(
+                self._writings,
+                self._tokenizer,
+                predictor,
+                self.block_size,
+                masks,
+                self._share,
+                sum_over_ranks,
+                lambda done: on_progress(weight + (1 - weight) * done),
+            )
+        )
+        return [[next(texts) if isinstance(r, Writing) else known[r] for r in requests] for _, requests in self._tasks]
+
+    def summarize(self, responses: list[list[Response]], with_subtasks: bool = False) -> Scores:
+        scores: Scores = {}
+        for (task, _), given in zip(self._tasks, responses, strict=True):
+            found = file_scores(task, given) if isinstance(task, Task) else harness_scores(task, given, with_subtasks)
+            if not _are_finite(given):
+                found = {
+                    name: {key: math.nan if isinstance(value, float) else value for key, value in each.items()}
+                    for name, each in found.items()
+                }
+            scores |= found
+        return scores
 
 
 def evaluate_tasks(
-    model: Model, tasks: str | Path | Sequence[str | Path], *, limit: int | None = None, block_size: int | None = None
+    model: Model, tasks: TaskNames, *, limit: int | None = None, block_size: int | None = None, shots: int | None = None
 ) -> TaskEvaluation:
     """Score `tasks`, which are names or files. Under a launcher, the processes share the examples."""
-    check_counts(limit=limit, block_size=block_size)
-    read = load_tasks(map(str, [tasks] if isinstance(tasks, str | Path) else tasks), limit=limit)
+    check_counts(block_size=block_size)
+    read = read_tasks(tasks, limit, shots)
     loaded = load(model)
-    scorer, passes = TaskScorer.of(loaded, read, block_size), count(1)
-    with joined_processes(), Progress(scorer.passes) as progress:
-        scores = scorer.score(
-            lambda function, *tensors: function(loaded.model, *tensors),
-            lambda part: part.new_tensor(sum_over_processes(part.flatten().tolist())).view_as(part),
-            lambda: progress.update(done := next(passes), f"scored {done / scorer.passes:.0%}"),
-        )
-    if any(math.isnan(task["acc"]) for task in scores.values()):
-        raise not_finite(loaded)
-    return TaskEvaluation(scores, loaded.description, context_size(loaded, block_size))
+    return TaskScorer.of(loaded, read, block_size).evaluate(loaded)
 
 
-def _encode(task: Task, tokenizer: Tokenizer, start_id: int, always_start: bool) -> Iterator[list[Request]]:
-    """The continuation's tokens are those of the whole text that come after as many as the context has by itself.
+def read_tasks(tasks: TaskNames, limit: int | None, shots: int | None) -> list[AnyTask]:
+    check_counts(limit=limit)
+    if shots is not None and shots < 0:
+        raise UserError(f"--shots should be 0 or more, not {shots}.")
+    names = [tasks] if isinstance(tasks, str | Path) else tasks
+    return load_tasks([TaskChoice(task=str(name), shots=shots) for name in names], limit=limit)
+
+
+def _encode(requests: list[Likelihood | Rolling], tokenizer: Tokenizer, block_size: int) -> list[list[Request]]:
+    """A continuation's tokens are those of the whole text that come after as many as the context has by itself.
 
     White space at the context's end belongs to the continuation, as it does in a tokenizer's words.
     """
-    pairs = [pair for example in task.examples for pair in example.pairs]
-    texts = sorted({text for context, choice in pairs for text in (context.rstrip(), f"{context} {choice}")})
+    pairs = [("", r.text) if isinstance(r, Rolling) else (r.context, r.continuation) for r in requests]
+    texts = sorted({text for context, rest in pairs for text in (context.rstrip(), context + rest)})
     ids = dict(zip(texts, _token_ids(texts, tokenizer), strict=True))
-    for number, example in enumerate(task.examples, 1):
-        requests = []
-        for context, choice in example.pairs:
-            before = ids[context.rstrip()]
-            if not (after := ids[f"{context} {choice}"][len(before) :]):
-                raise UserError(f"{task.name}, example {number}: the model's tokenizer finds no tokens in {choice!r}.")
-            requests.append(Request([start_id, *before] if always_start or not before else before, after))
-        yield requests
+
+    def parts(request: Likelihood | Rolling, context: str, rest: str) -> Iterator[Request]:
+        before = ids[context.rstrip()]
+        after = ids[context + rest][len(before) :]
+        if isinstance(request, Rolling):
+            for window in Sliding(block_size, block_size).windows(np.array([tokenizer.start_id, *after])):
+                yield Request(window.tokens[: -window.scored].tolist(), window.tokens[-window.scored :].tolist())
+        elif after:
+            yield Request(tokenizer.as_prompt(before), after)
+        else:
+            raise UserError(f"The model's tokenizer finds no tokens in the answer {rest!r} to {context[-60:]!r}.")
+
+    return [list(parts(request, *pair)) for request, pair in zip(requests, pairs, strict=True)]
 
 
 def _token_ids(texts: list[str], tokenizer: Tokenizer) -> list[list[int]]:
@@ -151,27 +176,5 @@ def _token_ids(texts: list[str], tokenizer: Tokenizer) -> list[list[int]]:
     return [ids.tolist() for ids in Encoder(tokenizer, engine, threads=1).encode([text.encode() for text in texts])]
 
 
-def _scores(task: Task, results: list[np.ndarray]) -> dict[str, Any]:
-    scores: dict[str, Any] = {"examples": len(results)}
-    values = np.array([_judge(task, *pair) for pair in zip(task.examples, results, strict=True)])
-    if not all(np.isfinite(result).all() for result in results):
-        values[:] = np.nan
-    for metric, column in zip(task.metrics, values.T, strict=True):
-        mean = float(column.mean())
-        error = float(column.std(ddof=1)) / math.sqrt(len(column)) if len(column) > 1 else None
-        if metric == "perplexity":  # its error is to first order, where the harness draws a bootstrap
-            mean = math.exp(min(mean, 700))
-            error = error and error * mean
-        scores |= {metric: mean, "stderr" if metric == "acc" else f"{metric}_stderr": error}
-    return scores
-
-
-def _judge(task: Task, example: Example, result: np.ndarray) -> list[float]:
-    """What the example adds to each of the task's metrics. For perplexity, that is its loss."""
-    log_likelihoods, misses = result.T
-    if "perplexity" in task.metrics:
-        return [misses[0] == 0, -log_likelihoods[0]]
-    with np.errstate(divide="ignore", invalid="ignore"):
-        by_character = log_likelihoods / [len(choice) for _, choice in example.pairs]
-    right = {"acc": log_likelihoods.argmax() == example.answer, "acc_norm": by_character.argmax() == example.answer}
-    return [float(right[metric]) for metric in task.metrics]
+def _are_finite(responses: list[Response]) -> bool:
+    return all(np.isfinite(response).all() for response in responses if not isinstance(response, str))

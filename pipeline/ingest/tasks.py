@@ -1,162 +1,30 @@
-"""Zero-shot tasks: their names, their data, and the prompts that lm-evaluation-harness makes of it. Needs no torch."""
+"""Tasks by name or file: finding them, fetching them, and the text of theirs that a corpus should not hold."""
 
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import islice
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any
 
 import orjson
 import xxhash
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
-from pipeline.console import say, warn_once
+from pipeline.console import say
 from pipeline.errors import UserError
 from pipeline.ingest.cache import Cache, exists
+from pipeline.ingest.harness import HarnessTask, load_harness_task
 from pipeline.ingest.hub import require_repository
+from pipeline.ingest.task_files import Task, has_questions, read_task
 from pipeline.locks import lease
 from pipeline.recipe.mistakes import near_miss
-from pipeline.recipe.schema import Source
+from pipeline.recipe.schema import Source, TaskChoice
 from pipeline.storage import write_text
 
-MAX_FILE_BYTES = 200_000_000
-
-Metric = Literal["acc", "acc_norm", "perplexity"]
-
-
-@dataclass(frozen=True)
-class Example:
-    pairs: list[tuple[str, str]]
-    """A context and a continuation for each choice. One space goes between them."""
-    answer: int = 0
-
-
-@dataclass(frozen=True)
-class Task:
-    name: str
-    metrics: tuple[Metric, ...]
-    examples: list[Example]
-
-
-def _not_a_boolean(value: object) -> object:
-    return str(value) if isinstance(value, bool) else value
-
-
-_Index = Annotated[int, BeforeValidator(_not_a_boolean)]
-_Words = Annotated[str, StringConstraints(pattern=r"\S")]
-
-
-class _Row(BaseModel):
-    """One kind of row. Its fields are the names in the file."""
-
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-    metrics: ClassVar[tuple[Metric, ...]] = ("acc", "acc_norm")
-
-    def example(self) -> Example:
-        raise NotImplementedError
-
-    def doubt(self) -> str | None:
-        """Why it may not be scored as its author meant."""
-        return None
-
-
-class _Choices(_Row):
-    context: str
-    choices: Annotated[list[_Words], Field(min_length=2)]
-    answer: _Index
-
-    def example(self) -> Example:
-        return Example([(self.context, choice) for choice in self.choices], self.answer)
-
-    def doubt(self) -> str | None:
-        if self.context.endswith(" ") or any(choice.startswith(" ") for choice in self.choices):
-            return "a space after the context or before a choice. Another is added there, which changes the scores"
-        return None
-
-
-class _LastWord(_Row):
-    metrics = ("acc", "perplexity")
-    text: _Words
-
-    def example(self) -> Example:
-        context, _, word = self.text.rstrip().rpartition(" ")
-        return Example([(context, word)])
-
-    def doubt(self) -> str | None:
-        return None if " " in self.text.strip() else "no space, so their whole text is scored as the last word"
-
-
-class _HellaSwag(_Row):
-    activity_label: str
-    ctx_a: str
-    ctx_b: str
-    endings: list[str]
-    label: _Index
-
-    def example(self) -> Example:
-        context = self._without_markup(f"{self.activity_label}: {self.ctx_a} {self.ctx_b.capitalize()}")
-        return Example([(context, self._without_markup(ending)) for ending in self.endings], self.label)
-
-    @staticmethod
-    def _without_markup(text: str) -> str:
-        """The rows from WikiHow have tags such as [header] and [step]."""
-        return re.sub(r"\[[^\]\n]*\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
-
-
-class _Arc(_Row):
-    class Options(BaseModel):
-        text: list[str]
-        label: list[str]
-
-    question: str
-    choices: Options
-    answerKey: str
-
-    def example(self) -> Example:
-        return _question(self.question, self.choices.text, self.choices.label.index(self.answerKey))
-
-    @model_validator(mode="after")
-    def _key_is_a_label(self) -> Self:
-        if self.answerKey not in self.choices.label:
-            raise ValueError(f"answerKey {self.answerKey!r} is not among the choices' labels")
-        return self
-
-
-class _Piqa(_Row):
-    goal: str
-    sol1: str
-    sol2: str
-    label: _Index
-
-    def example(self) -> Example:
-        return _question(self.goal, [self.sol1, self.sol2], self.label)
-
-
-class _WinoGrande(_Row):
-    """The choices fill a blank, and what is scored is the rest of the sentence after each."""
-
-    metrics = ("acc",)
-    sentence: Annotated[str, StringConstraints(pattern="_")]
-    option1: str
-    option2: str
-    answer: Annotated[_Index, Field(ge=1, le=2)]
-
-    def example(self) -> Example:
-        before, _, after = self.sentence.partition("_")
-        return Example([(before + option, after.strip()) for option in (self.option1, self.option2)], self.answer - 1)
-
-
-def _question(question: str, choices: list[str], answer: int) -> Example:
-    return Example([(f"Question: {question}\nAnswer:", choice) for choice in choices], answer)
-
-
-_ROWS = (_Choices, _HellaSwag, _Arc, _Piqa, _WinoGrande, _LastWord)
-_ROW_SHAPES = '{"context": "...", "choices": ["...", "..."], "answer": 0} or {"text": "..."}'
+AnyTask = Task | HarnessTask
+Tasks = Iterable[str | TaskChoice]
 
 # The Hub dataset, configuration and split that the harness scores.
 DATASETS: dict[str, tuple[str, str | None, str]] = {
@@ -168,11 +36,13 @@ DATASETS: dict[str, tuple[str, str | None, str]] = {
     "winogrande": ("allenai/winogrande", "winogrande_xl", "validation"),
 }
 _ALIASES = {"lambada": "lambada_openai"}
+# How the harness draws their shots.
+_HAVE_NO_TRAIN_SPLIT, _DRAW_NO_SPARE = {"lambada_openai"}, {"arc_easy", "arc_challenge"}
 
 
 def is_named_task(task: str) -> bool:
-    """Whether `task` is one of the harness's names, and not a path."""
-    return task in DATASETS or task in _ALIASES
+    """Whether `task` is one of ours or the harness's by name, and not a path."""
+    return _is_ours(task) or (re.fullmatch(r"\w[\w+-]*(\.\d[\w-]*)*", task) is not None and not Path(task).is_file())
 
 
 def task_name(task: str) -> str:
@@ -180,67 +50,81 @@ def task_name(task: str) -> str:
     return task if is_named_task(task) else Path(task).stem
 
 
-def check_tasks(tasks: Iterable[str]) -> None:
+def check_tasks(tasks: Tasks) -> None:
     """Refuse a task that is neither a name nor a file, and two whose scores would have one name. Nothing is read."""
-    tasks = list(tasks)
-    for task in tasks:
+    names = [choice.task for choice in _choices(tasks)]
+    for task in names:
+        meant = None if _is_ours(task) else near_miss(task, [*DATASETS, *_ALIASES])
+        hint = f"Did you mean {meant}?" if meant else f"Give a JSON Lines file, or one of {', '.join(DATASETS)}."
         if not is_named_task(task) and not Path(task).expanduser().is_file():
-            meant = near_miss(task, [*DATASETS, *_ALIASES])
-            hint = f"Did you mean {meant}?" if meant else f"Give a JSON Lines file, or one of {', '.join(DATASETS)}."
             raise UserError(f"The task {task} is neither a known name nor a file. {hint}")
-    for name, uses in Counter(map(task_name, tasks)).items():
+        if _needs_harness(task) and not find_spec("lm_eval"):
+            raise UserError(
+                f"The task {task} is not built in. {hint} For lm-evaluation-harness's tasks, run "
+                "`pip install 'clm-pipeline[harness]'`."
+            )
+    for name, uses in Counter(map(task_name, names)).items():
         if uses > 1:
             raise UserError(f"{uses} tasks are named {name}. Give each once, and files different names.")
 
 
-def missing_tasks(tasks: Iterable[str], cache_dir: str | Path | None = None) -> list[str]:
-    """What `fetch_tasks` would have to download, in words."""
-    check_tasks(tasks := list(tasks))
-    return [f"the task {task}" for task in tasks if not _path(task, cache_dir).is_file()]
+def missing_tasks(tasks: Tasks, cache_dir: str | Path | None = None) -> list[str]:
+    """What `load_tasks` would have to download, in words."""
+    check_tasks(choices := _choices(tasks))
+    cache = Cache(cache_dir)
+    return [
+        f"the task {choice.task}"
+        for choice in choices
+        if not (_path(choice.task, cache).is_file() and _path(choice.task, cache, bool(choice.shots)).is_file())
+    ]
 
 
-def fetch_tasks(tasks: Iterable[str], cache_dir: str | Path | None = None) -> list[Path]:
-    """Each task's file, downloaded into the cache if need be. Any number of processes may call this at once."""
-    check_tasks(tasks := list(tasks))
-    paths = [_path(task, cache_dir) for task in tasks]
-    for task, path in zip(tasks, paths, strict=True):
-        if is_named_task(task):
-            _make_once(path, Cache(cache_dir), partial(_download, task, path))
-    return paths
-
-
-def load_tasks(tasks: Iterable[str], cache_dir: str | Path | None = None, limit: int | None = None) -> list[Task]:
-    """Fetch and read them. `limit` keeps the first examples of each, as the harness's does."""
-    tasks = list(tasks)
-    loaded = []
-    for task, path in zip(tasks, fetch_tasks(tasks, cache_dir), strict=True):
-        if not (rows := list(islice(_read(path), limit))):
-            raise UserError(f"{path} has no examples. Each line should be {_ROW_SHAPES}.")
-        for doubt, count in Counter(filter(None, (row.doubt() for row in rows))).items():
-            warn_once(f"{path}: {count:,} of {len(rows):,} examples have {doubt}.")
-        loaded.append(Task(task_name(task), rows[0].metrics, [row.example() for row in rows]))
+def load_tasks(tasks: Tasks, cache_dir: str | Path | None = None, limit: int | None = None) -> list[AnyTask]:
+    """Read them, downloaded if need be. `limit` keeps the first examples of each. Processes may call this at once."""
+    check_tasks(choices := _choices(tasks))
+    loaded = [_load(choice, Cache(cache_dir), limit) for choice in choices]
+    if twice := [name for name, uses in Counter(task.name for task in loaded).items() if uses > 1]:
+        raise UserError(f"Several tasks are named {twice[0]}. Give each once.")
     return loaded
 
 
 def task_documents(task: str, cache_dir: str | Path | None = None) -> list[str]:
     """Each example's context with its right answer: the text that a training corpus should not hold."""
-    [loaded] = load_tasks([task], cache_dir)
-    return [" ".join(example.pairs[example.answer]) for example in loaded.examples]
+    if _needs_harness(task):
+        return load_harness_task(task, shots=0).documents
+    return load_tasks([task], cache_dir)[0].documents
 
 
 def is_unfetched_task(benchmark: Source, cache: Cache) -> bool:
     """For an entry of `data.decontaminate`."""
-    return bool((task := _task_in(benchmark)) and missing_tasks([task], cache.root))
+    return bool((task := _task_in(benchmark)) and not _path(task, cache).is_file())
 
 
 def as_documents(benchmark: Source, cache: Cache) -> Source:
     """An entry of `data.decontaminate`, with a task replaced by a file of its `task_documents`."""
     if not (task := _task_in(benchmark)):
         return benchmark
-    [rows] = fetch_tasks([task], cache.root)
-    path = cache.root / "tasks" / f"documents-{xxhash.xxh3_64_hexdigest(rows.read_bytes())}.jsonl"
-    _make_once(path, cache, lambda: ({"text": text} for text in task_documents(task, cache.root)))
+    if not _path(task, cache).is_file():
+        check_tasks([task])
+    path = _fetch(task, cache)
+    if not (_needs_harness(task) and is_named_task(task)):
+        # A harness's YAML file only points to its rows.
+        content = orjson.dumps(task_documents(task)) if _needs_harness(task) else path.read_bytes()
+        path = cache.root / "tasks" / f"documents-{xxhash.xxh3_64_hexdigest(content)}.jsonl"
+        _make_once(path, cache, partial(_document_rows, task, cache))
     return Source(files=[str(path)])
+
+
+def _choices(tasks: Tasks) -> list[TaskChoice]:
+    return [TaskChoice(task=task) if isinstance(task, str) else task for task in tasks]
+
+
+def _is_ours(task: str) -> bool:
+    return task in DATASETS or task in _ALIASES
+
+
+def _needs_harness(task: str) -> bool:
+    return task.endswith((".yaml", ".yml")) or (is_named_task(task) and not _is_ours(task))
 
 
 def _task_in(benchmark: Source) -> str | None:
@@ -249,11 +133,33 @@ def _task_in(benchmark: Source) -> str | None:
         case {"files": [str(task)], **settings} if not settings:
             if is_named_task(task):
                 return None if Path(task).exists() else task
-            if task.endswith(".jsonl"):
-                with suppress(OSError, ValueError), Path(task).open(encoding="utf-8-sig") as lines:
-                    first = orjson.loads(next(filter(str.strip, lines), ""))
-                    return task if isinstance(first, dict) and "text" not in first and _kind_of(first) else None
+            is_yaml = _needs_harness(task) and Path(task).is_file()
+            return task if is_yaml or has_questions(Path(task)) else None
     return None
+
+
+def _load(choice: TaskChoice, cache: Cache, limit: int | None) -> AnyTask:
+    name, path = task_name(choice.task), _fetch(choice.task, cache)
+    if _needs_harness(choice.task):
+        return load_harness_task(choice.task, choice.shots, limit)
+    task = read_task(name, path, limit)
+    if not choice.shots:
+        return task
+    pool = read_task(name, _fetch(choice.task, cache, for_shots=True)).examples
+    return task.with_shots(choice.shots, pool, spare=choice.task not in _DRAW_NO_SPARE)
+
+
+def _fetch(task: str, cache: Cache, for_shots: bool = False) -> Path:
+    path = _path(task, cache, for_shots)
+    if _is_ours(task):
+        _make_once(path, cache, partial(_download, task, path))
+    elif is_named_task(task):  # `datasets` keeps its rows, and this file says that they have been fetched
+        _make_once(path, cache, partial(_document_rows, task, cache))
+    return path
+
+
+def _document_rows(task: str, cache: Cache) -> list[dict[str, Any]]:
+    return [{"text": text} for text in task_documents(task, cache.root)]
 
 
 def _make_once(path: Path, cache: Cache, rows: Callable[[], Iterable[dict[str, Any]]]) -> None:
@@ -266,14 +172,17 @@ def _make_once(path: Path, cache: Cache, rows: Callable[[], Iterable[dict[str, A
                 write_text(path, "".join(orjson.dumps(row).decode() + "\n" for row in rows()))
 
 
-def _path(task: str, cache_dir: str | Path | None) -> Path:
-    if is_named_task(task):
-        return Cache(cache_dir).root / "tasks" / f"{_ALIASES.get(task, task)}.jsonl"
-    return Path(task).expanduser()
+def _path(task: str, cache: Cache, for_shots: bool = False) -> Path:
+    if not is_named_task(task):
+        return Path(task).expanduser()
+    name = _ALIASES.get(task, task) if _is_ours(task) else f"harness-{task}"
+    has_own_file = for_shots and name in DATASETS.keys() - _HAVE_NO_TRAIN_SPLIT
+    return cache.root / "tasks" / (f"{name}.train.jsonl" if has_own_file else f"{name}.jsonl")
 
 
 def _download(task: str, path: Path) -> list[dict[str, Any]]:
-    repository, config, split = DATASETS[path.stem]
+    repository, config, split = DATASETS[_ALIASES.get(task, task)]
+    split = "train" if path.stem.endswith(".train") else split
     by_hand = f"To do without the Hub, save its {split} split as JSON Lines in {path}."
     try:
         if not Path(repository).is_dir():
@@ -290,49 +199,3 @@ def _download(task: str, path: Path) -> list[dict[str, Any]]:
             return list(datasets.load_dataset(repository, config, split=split, cache_dir=scratch))
         except Exception as error:  # `datasets` and its HTTP client raise many kinds.
             raise UserError(f"Downloading {repository} failed ({error}). Try again. {by_hand}") from None
-
-
-def _read(path: Path) -> Iterator[_Row]:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise UserError(f"{path} is larger than {MAX_FILE_BYTES:,} bytes, which is the limit for a task.")
-    kind: type[_Row] | None = None
-    # Undecodable bytes become surrogates, which the parser refuses, so that the error names their line.
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
-        for number, line in enumerate(lines, 1):
-            if line.strip():
-                try:
-                    row = _parse(line, kind)
-                except ValueError as error:
-                    raise UserError(f"{path}, line {number}: {error}.") from None
-                kind = type(row)
-                yield row
-
-
-def _kind_of(values: dict[str, Any]) -> type[_Row] | None:
-    return next((row for row in _ROWS if row.model_fields.keys() <= values.keys()), None)
-
-
-def _parse(line: str, kind: type[_Row] | None) -> _Row:
-    """The first row decides the file's `kind`."""
-    try:
-        values = orjson.loads(line)
-    except orjson.JSONDecodeError as error:
-        raise ValueError(f"not JSON in UTF-8 ({error.msg}). Each line should be {_ROW_SHAPES}") from None
-    if not isinstance(values, dict):
-        raise ValueError(f"not an object. Each line should be {_ROW_SHAPES}")
-    if not (kind := kind or _kind_of(values)):
-        raise ValueError(f"its fields are {', '.join(values) or 'none'}. Each line should be {_ROW_SHAPES}")
-    if kind is _LastWord and "choices" in values:
-        raise ValueError(f"it has both text and choices. Each line should be {_ROW_SHAPES}")
-    if kind is _Choices and isinstance(values.get("answer"), str):  # "1" could be a choice's text or its number
-        raise ValueError(f"answer should be the right choice's number, counted from 0, not {values['answer']!r:.60}")
-    try:
-        row = kind.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        message = "is empty" if problem.get("ctx", {}).get("pattern") == r"\S" else f"is wrong ({problem['msg']})"
-        raise ValueError(f"{'.'.join(map(str, problem['loc'])) or 'the row'} {message}") from None
-    example = row.example()
-    if not 0 <= example.answer < len(example.pairs):
-        raise ValueError(f"the answer is {example.answer}, but the choices are numbered 0 to {len(example.pairs) - 1}")
-    return row

@@ -170,6 +170,10 @@ class Tokenizer:
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
+    def as_prompt(self, ids: list[int]) -> list[int]:
+        """After the start token if transformers would put it there, or if there is nothing else to go on."""
+        return [self.start_id, *ids] if self.always_starts or not ids else ids
+
     def decode(self, ids: Iterable[int]) -> str:
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=False)
 

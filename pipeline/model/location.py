@@ -1,10 +1,12 @@
 """What a MODEL argument names: a run folder, its best step, a checkpoint, a model folder or a Hub name."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import yaml
 from safetensors import SafetensorError
 
 from pipeline.errors import UserError
@@ -13,6 +15,8 @@ from pipeline.runs.folder import RunFolder
 
 # A key in config.json that marks a model as ours, so that its documents start with its EOS.
 ORIGIN_MARK = "documents_start_with_eos"
+# Our key in config.json: the longest blocks that the model was trained on. Its later positions may be untrained.
+TRAINED_CONTEXT = "clm_pipeline_trained_context"
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,44 @@ class ModelLocation:
     """The folder or Hub name that has the config and the tokenizer, and the weights unless `checkpoint` has them."""
     description: str
     checkpoint: Checkpoint | None = None
+
+    @property
+    def run(self) -> RunFolder | None:
+        """The run whose setup/ or model/ this is."""
+        files = Path(self.files)
+        run = RunFolder(files.parent)
+        return run if files in (run.setup, run.model) and run.record.is_file() else None
+
+    def unrecorded_context(self, config: Mapping[str, Any]) -> dict[str, int]:
+        """`TRAINED_CONTEXT` for a run from before that key, whose recipe tells unless it continued another model."""
+        if TRAINED_CONTEXT in config or not self.run or not self.run.recipe.is_file():
+            return {}
+        match yaml.safe_load(self.run.recipe.read_bytes()):
+            case {"model": {"init_from": None}, "data": {"block_size": int(tokens)}}:
+                return {TRAINED_CONTEXT: tokens}
+        return {}
+
+
+def trained_context(config: Any) -> int | None:
+    """Of a transformers config. None for a published model that has no limit."""
+    return getattr(config, TRAINED_CONTEXT, None) or getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def read_config(name: str | Path) -> dict[str, Any]:
+    """A model's config, with every field filled in."""
+    from transformers import AutoConfig
+
+    location = locate(name, verify=False)
+    with reporting_failures(name):
+        config: dict[str, Any] = AutoConfig.from_pretrained(location.files).to_dict()
+    return config | location.unrecorded_context(config)
+
+
+def read_generation_config(folder: str | Path) -> Any:
+    """None if this folder has none."""
+    from transformers import GenerationConfig
+
+    return GenerationConfig.from_pretrained(folder) if Path(folder, "generation_config.json").is_file() else None
 
 
 def locate(name: str | Path, verify: bool = True) -> ModelLocation:

@@ -17,7 +17,7 @@ from pipeline.data.corpus import Corpus, prepare
 from pipeline.data.loader import Loader
 from pipeline.devices import barrier, device_name, pick_device, same_in_every_process
 from pipeline.errors import UserError
-from pipeline.ingest.tasks import Task, load_tasks
+from pipeline.ingest.tasks import AnyTask, load_tasks
 from pipeline.ingest.tokenizer import Tokenizer
 from pipeline.ingest.tokenizer_cache import named_tokenizer
 from pipeline.model.config import ModelConfig, build_config, check_tokenizer_fits, read_config
@@ -63,7 +63,7 @@ class PreparedRun:
     folder: RunFolder
     origin: Origin
     corpus: Corpus
-    tasks: list[Task]
+    tasks: list[AnyTask]
     sampler: Sampler
     config: ModelConfig
     identity: Identity

@@ -11,9 +11,11 @@ import torch
 from pipeline.data.corpus import Corpus
 from pipeline.data.loader import Batch, Loader
 from pipeline.devices import all_reduce, sum_over_processes
+from pipeline.evaluation.predictor import Predictor
 from pipeline.evaluation.tasks import TaskScorer
-from pipeline.ingest.tasks import Task
+from pipeline.ingest.tasks import AnyTask
 from pipeline.model.forward import TrainingModel, kernels
+from pipeline.model.location import trained_context
 from pipeline.parallel import Engine
 from pipeline.recipe import Recipe
 from pipeline.training.samples import write_samples
@@ -35,7 +37,7 @@ class Validator:
         self,
         recipe: Recipe,
         corpus: Corpus,
-        tasks: Sequence[Task],
+        tasks: Sequence[AnyTask],
         engine: Engine,
         loader: Loader,
         heartbeat: Callable[[], None],
@@ -50,18 +52,9 @@ class Validator:
         by_size = {name: len(stream) - 1.0 for name, stream in self._streams.items()}
         self._weights = weights if len(weights) == len(self._streams) else by_size
         self._sum_device = loader.device if loader.device.type == "cuda" else "cpu"  # MPS has no float64
-        self._scorer = None
-        if tasks:
-            config = engine.model.model.config
-            self._scorer = TaskScorer(
-                tasks,
-                corpus.tokenizer,
-                config,
-                block_size=engine.spec.config.shape.n_positions,
-                device=loader.device,
-                rank=loader.processes.rank,
-                world_size=loader.processes.count,
-            )
+        self._predictor = Predictor(engine.model.model, loader.device, self._call_stock)
+        self._context = trained_context(engine.model.model.config) or loader.block_size
+        self._scorer = TaskScorer(tasks, corpus.tokenizer, self._context, loader.processes) if tasks else None
 
     def is_due(self, step: int) -> bool:
         return (every := self._recipe.eval.every_steps) is not None and step % every == 0
@@ -69,12 +62,11 @@ class Validator:
     def run(self) -> dict[str, Any]:
         metrics = self._losses()
         if self._scorer:
-            metrics["tasks"] = self._scorer.score(self._call_stock, lambda part: all_reduce(part.to(self._sum_device)))
+            metrics["tasks"] = self._scorer.score(self._predictor, lambda part: all_reduce(part.to(self._sum_device)))
         return metrics
 
     def samples(self) -> list[dict[str, str]]:
-        spec = self._engine.spec
-        return write_samples(self._recipe, self._corpus, spec.config.shape.n_positions, spec.device, self._call_stock)
+        return write_samples(self._recipe, self._corpus, self._context, self._predictor)
 
     def _call_stock(self, function: Callable[..., Any], *tensors: torch.Tensor) -> Any:
         """`function(stock_model, *tensors)`. Its shapes vary, and each would be compiled, or planned by cuDNN."""

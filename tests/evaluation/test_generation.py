@@ -1,6 +1,7 @@
 import json
 import math
 from collections import Counter
+from itertools import islice
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from pipeline import UserError, generate
 from pipeline.cli import models
 from pipeline.display import condensed
 from pipeline.evaluation.generation import sample_each
+from pipeline.evaluation.predictor import Predictor
 from pipeline.model.loading import load_model
+from tests.evaluation.families import FAMILIES, tiny_model
 
 SHARES = {"a": 0.5, "b": 0.3, "c": 0.15, "d": 0.05}
 
@@ -43,6 +46,18 @@ def test_beyond_its_context_the_model_sees_the_latest_tokens(byte_model, stock, 
     for _ in range(40):
         ids.append(stock(torch.tensor([ids[-16:]])).logits[0, -1].argmax().item())
     assert generate(byte_model, prompt, temperature=0, max_new_tokens=40).token_ids == ids[-40:]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_batch_of_prompts_is_continued_as_each_is_with_no_cache(family):
+    model = tiny_model(family)
+    predictor = Predictor(model)
+    prompts = [list(b"the cat"), list(b"a" if predictor.obeys_masks else b"a brush")]
+    written = list(islice(predictor.write(prompts, lambda logits: logits.argmax(1).tolist(), 12), 8))
+    for ids, found in zip(prompts, zip(*written, strict=True), strict=True):
+        for _ in range(8):
+            ids.append(model(torch.tensor([ids[-12:]])).logits[0, -1].argmax().item())
+        assert list(found) == ids[-8:]
 
 
 def test_a_seed_repeats_a_sample_and_leaves_the_global_generator_alone(byte_model):

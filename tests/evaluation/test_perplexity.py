@@ -70,7 +70,7 @@ def test_other_architectures_are_scored_from_their_bos_with_their_own_logits(for
 
 
 def test_logits_are_never_held_for_more_than_a_slice(byte_model, stock, text_file, monkeypatch):
-    monkeypatch.setattr(predictor, "_LOGITS_PER_SLICE", 3 * 257)
+    monkeypatch.setattr(predictor, "_SLICE_LOGITS_ON_CPU", 3 * 257)
     loaded = load_model(byte_model, torch.device("cpu"))
     with torch.profiler.profile(record_shapes=True) as profile:
         result = evaluate(loaded, text_file)

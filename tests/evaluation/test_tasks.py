@@ -6,15 +6,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pipeline import UserError
+from pipeline.evaluation import predictor
 from pipeline.evaluation import tasks as scoring
+from pipeline.evaluation.likelihood import Likelihoods, Request
+from pipeline.evaluation.predictor import Predictor
 from pipeline.evaluation.tasks import TaskScorer, evaluate_tasks
 from pipeline.ingest.preparation.encoder import try_engines
-from pipeline.ingest.tasks import Example, Task
+from pipeline.ingest.task_files import Example, Task
 from pipeline.ingest.tokenizer import load_tokenizer, train_tokenizer
 from pipeline.model.loading import load_model
+from pipeline.processes import Processes
+from tests.evaluation.families import FAMILIES, tiny_model
 from tests.runs_for_tests import pipeline_command, run_command
 
 PAIRS = [
@@ -35,46 +40,34 @@ def one_by_one(model, encode, start, context_size):
         after = encode(f"{context} {choice}")[len(before) :]
         ids = ((before or [start]) + after)[-context_size - 1 :]
         scores = model(torch.tensor([ids[:-1]])).logits[0, -len(after) :].log_softmax(-1)
-        found.append([scores[range(len(after)), after].sum().item(), (scores.argmax(1) != torch.tensor(after)).sum()])
+        found.append([scores[range(len(after)), after].sum().item(), scores.argmax(1).tolist() == after])
     return np.array(found)
 
 
-def calling(model):
-    return lambda function, *tensors: function(model, *tensors)
+def scorer_for(tasks):
+    return TaskScorer(tasks, load_tokenizer("bytes"), 16, Processes())
 
 
-def scorer_for(model, tasks, **options):
-    options = {"block_size": 16, "device": model.device} | options
-    return TaskScorer(tasks, load_tokenizer("bytes"), model.config, **options)
+def responses(model, task):
+    return np.array(scorer_for([task]).respond(Predictor(model))[0], float)
 
 
 def write_rows(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [
-        ("gpt2", {}),
-        ("gpt2", {"attn_implementation": "eager"}),
-        *((kind, {"num_key_value_heads": 1, "intermediate_size": 64}) for kind in ("llama", "qwen2", "qwen3")),
-        ("qwen3", {"num_key_value_heads": 1, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 0}),
-        ("gpt_neox", {"intermediate_size": 64}),
-        ("bloom", {}),
-    ],
-)
-def test_log_likelihoods_are_those_of_each_choice_by_itself(kind, settings):
-    torch.manual_seed(0)
-    shape = {"vocab_size": 257, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = AutoConfig.for_model(kind, initializer_range=0.3, bos_token_id=256, eos_token_id=256, **shape, **settings)
-    model = AutoModelForCausalLM.from_config(config).eval()
-    found = np.concatenate(scorer_for(model, [QUIZ]).by_example(calling(model))["quiz"])
-    assert found == pytest.approx(one_by_one(model, lambda text: list(text.encode()), 256, 16), abs=1e-4)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_log_likelihoods_are_those_of_each_choice_by_itself(family, monkeypatch):
+    model = tiny_model(family)
+    expected = one_by_one(model, lambda text: list(text.encode()), 256, 16)
+    assert responses(model, QUIZ) == pytest.approx(expected, abs=1e-4)
+    monkeypatch.setattr(predictor, "_SLICE_LOGITS_ON_CPU", 20 * 257)
+    assert responses(model, QUIZ) == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_model_with_a_bos_gets_it_and_its_logits_stay_capped(foreign_model):
     loaded = load_model(foreign_model)
-    found = np.concatenate(TaskScorer.of(loaded, [QUIZ]).by_example(calling(loaded.model))["quiz"])
+    found = np.array(TaskScorer.of(loaded, [QUIZ]).respond(Predictor(loaded.model))[0], float)
     encode = AutoTokenizer.from_pretrained(foreign_model).encode
     assert found == pytest.approx(one_by_one(loaded.model, encode, 1, 64), abs=1e-4)
 
@@ -87,36 +80,52 @@ def test_a_large_task_gets_the_same_tokens_from_the_faster_engine(monkeypatch):
     assert scoring._token_ids(texts, tokenizer) == tokenizer.encode_batch(texts)
 
 
-def test_a_context_is_computed_once_and_the_output_layer_only_where_it_is_scored(stock):
-    task = Task("quiz", ("acc",), [Example([("0123456789", choice) for choice in ("ab", "cd", "ce")])])
+def test_what_questions_and_choices_begin_with_is_computed_once_and_logits_only_where_they_are_scored(stock):
+    examples = [Example([(f"012345678{last}", choice) for choice in ("ab", "cd", "ce")]) for last in "9x"]
     seen = []
     with (
         stock.transformer.wte.register_forward_hook(lambda _, __, out: seen.append(out.shape[:2])),
         stock.lm_head.register_forward_hook(lambda _, __, out: seen.append(out.shape[:2])),
     ):
-        scorer_for(stock, [task]).score(calling(stock))
-    assert seen == [(1, len("0123456789 ac")), (1, len("9 ac"))]
+        responses(stock, Task("quiz", ("acc",), examples))
+    assert seen[-2:] == [(1, len("0123456789 acx ac")), (1, len("9 acx ac"))]
 
 
 def test_every_token_of_a_choice_longer_than_the_context_is_scored(altered):
     model = AutoModelForCausalLM.from_pretrained(altered({}, others=0.0))
     task = Task("long", ("acc",), [Example([("q", "x" * 50), ("q", "y" * 15)])])
-    [result] = scorer_for(model, [task]).by_example(calling(model))["long"]
-    assert result[:, 0] == pytest.approx([-51 * math.log(257), -16 * math.log(257)])
+    assert responses(model, task)[:, 0] == pytest.approx([-51 * math.log(257), -16 * math.log(257)])
 
 
-@pytest.mark.parametrize("world_size", [2, 3, 7])
-def test_ranks_make_as_many_passes_and_their_parts_add_up(stock, world_size):
-    task = Task("quiz", QUIZ.metrics, QUIZ.examples * 45)
-    whole, parts, passes = scorer_for(stock, [task]), [], []
-    assert whole.passes % world_size
-    for rank in range(world_size):
-        passes.append(calls := [])
-        with stock.lm_head.register_forward_hook(lambda *_, calls=calls: calls.append(1)):
-            scorer = scorer_for(stock, [task], rank=rank, world_size=world_size)
-            scores = scorer.score(calling(stock), lambda part: parts.append(part) or sum(parts))
-    assert [len(calls) for calls in passes] == [math.ceil(whole.passes / world_size)] * world_size
-    assert scores == whole.score(calling(stock))
+@pytest.mark.parametrize("count", [2, 3, 7])
+def test_processes_make_as_many_passes_and_their_parts_add_up(count, monkeypatch):
+    monkeypatch.setattr(predictor, "_SLICE_LOGITS_ON_CPU", 4 * 257)
+    model = tiny_model("gemma2")  # whose capped logits take a pass for each slice
+    requests = [Request([n, 1, 2], list(range(1 + n))) for n in range(11)]
+
+    def run(share):
+        calls = []
+        counted = Predictor(model, call=lambda function: calls.append(1) or function(model))
+        return Likelihoods(requests, 16, 0, 16, share).run(counted, lambda done: None), len(calls)
+
+    parts, passes = zip(*(run(Processes(rank, count)) for rank in range(count)), strict=True)
+    assert len(set(passes)) == 1
+    torch.testing.assert_close(sum(parts), run(Processes())[0])
+
+
+def test_of_tokens_that_tie_only_one_is_the_likeliest(altered):
+    model = AutoModelForCausalLM.from_pretrained(altered({}, others=0.0))
+    task = Task("cloze", ("acc", "perplexity"), [Example([("abc", word)]) for word in "xyz"])
+    assert scorer_for([task]).score(Predictor(model))["cloze"]["acc"] == 0
+
+
+def test_logits_that_16_bits_would_round_together_are_kept_apart(altered):
+    model = AutoModelForCausalLM.from_pretrained(altered({ord(" "): -90.0, ord("a"): -90.2}, others=-200.0))
+    task = Task("cloze", ("acc", "perplexity"), [Example([("abc", word)]) for word in (" ", "a")])
+    with torch.autocast("cpu", torch.bfloat16):
+        found = responses(model, task)
+    space = -math.log(1 + math.exp(-0.2))
+    assert found == pytest.approx(np.array([[2 * space, True], [2 * space - 0.2, False]]), abs=1e-4)
 
 
 def test_scores_by_hand(altered, command):
@@ -128,26 +137,20 @@ def test_scores_by_hand(altered, command):
     write_rows("cloze.jsonl", [{"text": "x y a"}, {"text": "x bc"}])
     arguments = ["eval", model, "--task", "quiz.jsonl", "cloze.jsonl", "--limit", 4]
     tasks = json.loads(command(*arguments, "--json"))["tasks"]
+    bits = -math.log2(0.0108 * 0.12 * 0.08 * 0.08)  # of " aaa", " a", " b" and " b"
+    assert tasks["quiz"].pop("bits_per_byte_stderr") > 0
     assert tasks["quiz"] == pytest.approx(
         {"examples": 4, "acc": 0.5, "stderr": math.sqrt(1 / 12), "acc_norm": 0.75, "acc_norm_stderr": 0.25}
+        | {"bits_per_byte": bits / 10}
     )
     assert (tasks["cloze"]["acc"], tasks["cloze"]["perplexity"]) == pytest.approx((0, (0.12 * 0.008) ** -0.5))
-    assert command(*arguments).splitlines()[1].split() == [
-        "quiz",
-        "4",
-        "50.00%",
-        "±",
-        "28.87%",
-        "75.00%",
-        "±",
-        "25.00%",
-    ]
+    assert " ".join(command(*arguments).splitlines()[1].split()).startswith("quiz 4 50.0% ± 28.9% 75.0% ± 25.0% 1.688")
 
 
 def test_the_last_word_counts_only_if_every_token_is_the_likeliest(altered):
     model = AutoModelForCausalLM.from_pretrained(altered({ord(" "): 0.0}))
     task = Task("cloze", ("acc", "perplexity"), [Example([("abc", word)]) for word in (" ", "x", "x ", "  ")])
-    assert scorer_for(model, [task]).score(calling(model))["cloze"]["acc"] == 0.5
+    assert scorer_for([task]).score(Predictor(model))["cloze"]["acc"] == 0.5
 
 
 def test_damaged_weights_are_an_error_and_not_a_score(altered):

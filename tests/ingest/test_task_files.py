@@ -8,8 +8,9 @@ from typer.testing import CliRunner
 from pipeline import UserError
 from pipeline.cli import app
 from pipeline.data.corpus import missing, prepare
-from pipeline.ingest.tasks import Example, check_tasks, fetch_tasks, load_tasks, missing_tasks, task_documents
-from pipeline.recipe.schema import DataSettings
+from pipeline.ingest.task_files import Example
+from pipeline.ingest.tasks import check_tasks, load_tasks, missing_tasks, task_documents
+from pipeline.recipe.schema import DataSettings, TaskChoice
 from tests.data.commands import write_recipe
 from tests.data.corpora import jsonl, texts_in, write
 
@@ -60,6 +61,21 @@ def test_a_file_saved_on_windows_is_the_same_task():
     assert read(lines(ROW, "", ROW).replace("\n", "\r\n").rstrip(), "utf-8-sig") == read(lines(ROW, ROW))
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_one_json_array_is_the_same_task(indent):
+    assert read(json.dumps([ROW, ROW], indent=indent), "utf-8-sig") == read(lines(ROW, ROW))
+
+
+def test_shots_are_other_examples_of_the_whole_file():
+    read(lines(*({"context": f"q{n}", "choices": ["no", f"a{n}"], "answer": 1} for n in range(4))))
+    [task] = load_tasks([TaskChoice(task="quiz.jsonl", shots=3)], limit=2)
+    for number, example in enumerate(task.examples):
+        *shots, question = example.pairs[0][0].split("\n\n")
+        assert (sorted(shots), question) == ([f"q{n} a{n}" for n in range(4) if n != number], f"q{number}")
+    with pytest.raises(UserError, match=r"too few other examples for 4 shots\. Ask for 3"):
+        load_tasks([TaskChoice(task="quiz.jsonl", shots=4)])
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -74,7 +90,8 @@ def test_a_file_saved_on_windows_is_the_same_task():
         (lines({"text": "a b", "choices": ["c", "d"], "label": 0}), "both text and choices"),
         (lines({"query": "a", "gold": 0}), "its fields are query, gold"),
         (lines(ROW, '{"context": "cut'), "line 2: not JSON"),
-        (lines([ROW]), "not an object"),
+        (lines([ROW, "a"]), "item 2: not an object"),
+        (lines([ROW], [ROW]), "line 2: not JSON"),
     ],
 )
 def test_a_broken_file_is_refused_with_its_line(text, message):
@@ -104,9 +121,14 @@ def test_another_encoding_is_refused(encoding):
 
 @pytest.mark.parametrize(
     ("tasks", "message"),
-    [(["ARC-Easy"], "Did you mean arc_easy?"), (["mmlu"], "one of hellaswag"), (["piqa", "piqa.jsonl"], "2 tasks are")],
+    [
+        (["ARC-Easy"], "Did you mean arc_easy?"),
+        (["mmlu"], r"clm-pipeline\[harness\]"),
+        (["piqa", "piqa.jsonl"], "2 tasks are"),
+    ],
 )
-def test_a_wrong_name_is_refused(tasks, message):
+def test_a_wrong_name_is_refused(tasks, message, monkeypatch):
+    monkeypatch.setattr("pipeline.ingest.tasks.find_spec", lambda name: None)  # as without the harness
     Path("piqa.jsonl").touch()
     with pytest.raises(UserError, match=message):
         check_tasks(tasks)
@@ -156,4 +178,4 @@ def test_decontamination_takes_a_task_by_name_or_file(monkeypatch):
 def test_without_the_hub_the_error_says_where_to_put_the_data(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(UserError, match=r"its test split as JSON Lines in .*cache/tasks/lambada_openai\.jsonl"):
-        fetch_tasks(["lambada"])
+        load_tasks(["lambada"])

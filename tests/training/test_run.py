@@ -84,7 +84,7 @@ def test_stock_transformers_loads_the_model_and_gives_the_same_logits(overrides)
     ours = load_model("run/checkpoints/step-3")
     ids = tokenizer("the café", return_tensors="pt").input_ids
     assert ids[0].tolist() == ours.tokenizer.encode("the café")
-    assert stock.generation_config.eos_token_id == tokenizer.eos_token_id == ours.start_id
+    assert stock.generation_config.eos_token_id == tokenizer.eos_token_id == ours.tokenizer.start_id
     torch.testing.assert_close(stock(ids).logits, ours.model(ids).logits)
 
     stock.save_pretrained("again")

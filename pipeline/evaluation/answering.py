@@ -1,0 +1,88 @@
+"""Answers to the questions of tasks that generate, written in batches that the processes share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from pipeline.evaluation.generation import Sampler
+from pipeline.evaluation.predictor import Predictor, batches
+from pipeline.ingest.harness import Writing
+from pipeline.ingest.tokenizer import Tokenizer
+from pipeline.processes import Processes
+
+_PASSES_IN_A_CACHE = 4  # A batch's keys and values are those of as many tokens as this many passes have.
+
+Sum = Callable[[Tensor], Tensor]
+OnProgress = Callable[[float], object]
+
+
+@dataclass
+class _Answer:
+    number: int
+    how: Writing
+    """Without its context, so that it is equal among those that can share a batch."""
+    prompt: list[int]
+    ids: list[int] = field(default_factory=list)
+    is_done: bool = False
+
+    def add(self, token: int, tokenizer: Tokenizer) -> None:
+        self.is_done |= token in tokenizer.stop_ids
+        if not self.is_done:
+            self.ids.append(token)
+            text = tokenizer.decode(self.ids)
+            self.is_done = len(self.ids) == self.how.max_new_tokens or any(stop in text for stop in self.how.until)
+
+
+def write_answers(
+    writings: Sequence[Writing],
+    tokenizer: Tokenizer,
+    predictor: Predictor,
+    context_tokens: int,
+    pads: bool,
+    share: Processes,
+    sum_over_ranks: Sum,
+    on_progress: OnProgress,
+) -> list[str]:
+    """Every process gets them all. Unless it `pads`, a batch has prompts of one length."""
+    if not writings:
+        return []
+    answers = sorted(_begun(writings, tokenizer, context_tokens), key=lambda a: (repr(a.how), -len(a.prompt)))
+    tokens_at_once = _PASSES_IN_A_CACHE * predictor.pass_tokens
+    every = [
+        batch
+        for _, alike in groupby(answers, lambda answer: (answer.how, pads or len(answer.prompt)))
+        for batch in batches(list(alike), lambda a: len(a.prompt) + a.how.max_new_tokens, tokens_at_once)
+    ]
+    written = torch.zeros(len(answers), max(answer.how.max_new_tokens for answer in answers), dtype=torch.float64)
+    for start in range(0, len(every), share.count):
+        # A sharded model communicates in every pass, so all go on until all are done, even with nothing to write.
+        mine = start + share.rank
+        batch = every[mine] if mine < len(every) else [replace(answers[-1], ids=[], is_done=True)]
+        sampler = Sampler(batch[0].how.temperature, batch[0].how.top_k, batch[0].how.top_p)
+        choose = sampler.chooser([answer.number for answer in batch], tokenizer.vocab_size)
+        for tokens in predictor.write([answer.prompt for answer in batch], choose, context_tokens):
+            for answer, token in zip(batch, tokens, strict=True):
+                answer.add(token, tokenizer)
+            if not sum_over_ranks(written.new_tensor([sum(not answer.is_done for answer in batch)])).item():
+                break
+        for answer in batch:
+            written[answer.number, : len(answer.ids)] = torch.tensor(answer.ids) + 1  # so that 0 is no token
+        on_progress(min(1, (start + share.count) / len(every)))
+
+    rows = [[token - 1 for token in row if token] for row in sum_over_ranks(written).long().tolist()]
+    return [
+        text[: min((text.index(stop) for stop in writing.until if stop in text), default=None)]
+        for text, writing in zip(tokenizer.backend.decode_batch(rows), writings, strict=True)
+    ]
+
+
+def _begun(writings: Sequence[Writing], tokenizer: Tokenizer, context_tokens: int) -> Iterator[_Answer]:
+    """A prompt is cut from the left to leave room for its answer, which gets half of a context too short for it."""
+    prompts = tokenizer.encode_batch([writing.context for writing in writings])
+    for number, (writing, prompt) in enumerate(zip(writings, prompts, strict=True)):
+        room = writing.max_new_tokens if writing.max_new_tokens < context_tokens else max(1, context_tokens // 2)
+        how = replace(writing, context="", max_new_tokens=room)
+        yield _Answer(number, how, tokenizer.as_prompt(prompt)[room - context_tokens :])

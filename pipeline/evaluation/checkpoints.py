@@ -1,0 +1,101 @@
+"""`eval --all-checkpoints` and `--per-file`: several evaluations at once, kept in the run for its report."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from pipeline.console import say
+from pipeline.devices import joined_processes
+from pipeline.errors import UserError
+from pipeline.evaluation.inputs import check_counts, load
+from pipeline.evaluation.perplexity import Text, documents_in
+from pipeline.evaluation.tasks import TaskScorer, read_tasks
+from pipeline.ingest.files import find_files
+from pipeline.locks import lease
+from pipeline.model.location import locate
+from pipeline.processes import Processes
+from pipeline.runs import journal
+from pipeline.runs.checkpoints.format import checkpoint_path, saved_steps
+from pipeline.runs.folder import RunFolder
+from pipeline.storage import write_text
+
+
+def evaluate_each(
+    model: str | Path,
+    files: Sequence[str] = (),
+    tasks: Sequence[str] = (),
+    *,
+    all_checkpoints: bool = False,
+    per_file: bool = False,
+    block_size: int | None = None,
+    stride: int | None = None,
+    limit: int | None = None,
+    shots: int | None = None,
+    **reading: Any,
+) -> list[dict[str, Any]]:
+    """A line of evaluations.jsonl for each model: its `step` and `tokens`, if it is a run's, and `files` and `tasks`.
+
+    Each model is loaded once, and each file and task is tokenized once. `reading` has the keys of a recipe's source.
+    """
+    check_counts(block_size=block_size, stride=stride)
+    models = list(_checkpoints(model)) if all_checkpoints else [model]
+    groups = [[_shown(file.location)] for file in find_files(list(files))] if per_file else [list(files)]
+    sources = {" ".join(group): group for group in groups if group}
+    if per_file and not sources:
+        raise UserError("--per-file needs files. Give some, or leave it out.")
+    for group in sources.values():
+        documents_in(files=group, **reading)  # so that a wrong field is reported before a model is loaded
+    read, lines = read_tasks(tasks, limit, shots), list[dict[str, Any]]()
+    with joined_processes():
+        for name in models:
+            loaded = load(name)
+            if not lines:
+                texts = {
+                    key: Text.read(documents_in(files=group, **reading), loaded, block_size, stride)
+                    for key, group in sources.items()
+                }
+                scorer = TaskScorer.of(loaded, read, block_size) if read else None
+            scores = {key: asdict(text.evaluate(loaded)) for key, text in texts.items()}
+            lines.append(_recorded(name, scores, scorer.evaluate(loaded).tasks if scorer else {}))
+            del loaded  # before the next is read
+    return lines
+
+
+def _checkpoints(name: str | Path) -> Iterator[Path]:
+    run = RunFolder(Path(name).expanduser())
+    if not (run.record.is_file() and saved_steps(run)):
+        raise UserError(f"--all-checkpoints needs a run folder that has checkpoints, and {name} is not one.")
+    return (checkpoint_path(run, step) for step in reversed(saved_steps(run)))
+
+
+def _shown(location: str) -> str:
+    return str(Path(location).relative_to(Path.cwd())) if Path(location).is_relative_to(Path.cwd()) else location
+
+
+def _recorded(model: str | Path, files: dict[str, Any], tasks: dict[str, Any]) -> dict[str, Any]:
+    """The model's line. If it is a run's, that step's earlier scores of other files and tasks stay in the record."""
+    location = locate(model, verify=False)
+    line = {"step": None, "tokens": None, "files": files, "tasks": tasks}
+    if not (run := location.run):
+        return line
+    if location.checkpoint:
+        line |= location.checkpoint.manifest.state.model_dump(include={"step", "tokens"})
+    elif summary := run.read_summary():
+        line |= {"step": summary["steps"], "tokens": summary["tokens"]}
+    if line["step"] is not None and Processes.from_launcher().is_main:
+        try:
+            _merge(run.evaluations, line)
+        except OSError as error:
+            say(f"warning: these scores can't be kept in {run.evaluations}: {error.strerror}.")
+    return line
+
+
+def _merge(path: Path, line: dict[str, Any]) -> None:
+    with lease(path.with_suffix(".lock")):
+        by_step = {each["step"]: each for each in journal.read_lines(path)}
+        earlier = by_step.get(line["step"], {})
+        by_step[line["step"]] = line | {key: earlier.get(key, {}) | line[key] for key in ("files", "tasks")}
+        write_text(path, "".join(orjson.dumps(by_step[step]).decode() + "\n" for step in sorted(by_step)))
