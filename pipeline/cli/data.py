@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -27,17 +28,19 @@ def prepare(
     data = loaded.data
 
     from pipeline.cluster import pretrained
-    from pipeline.data import corpus, statistics
+    from pipeline.data import statistics
+    from pipeline.display import printable
     from pipeline.ingest import tasks
+    from pipeline.runs.lineage import prepare_corpus
 
     tasks.load_tasks(loaded.eval.tasks, data.cache_dir)
-    prepared = corpus.prepare(data)
+    prepared = prepare_corpus(loaded)
     if not Processes.from_launcher().is_main:
         return
     if loaded.model.init_from:
         pretrained.fetch(loaded.model.init_from)
     for name, number, text in statistics.first_blocks(prepared, data.block_size, show):
-        print(f"--- {name}, block {number} ---\n{text}\n", file=sys.stderr if as_json else sys.stdout)
+        print(f"--- {name}, block {number} ---\n{printable(text)}\n", file=sys.stderr if as_json else sys.stdout)
     if as_json:
         print_json(statistics.statistics(prepared))
     else:
@@ -49,19 +52,23 @@ def cache(
     action: Annotated[str, typer.Argument(metavar="[list|remove]", help="By default, list.")] = "list",
     stores: Annotated[list[str] | None, typer.Argument(metavar="[STORE]...", help="Ids, names or paths.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Remove every store and tokenizer.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Also those that an unfinished run needs.")] = False,
     cache_dir: Annotated[str | None, typer.Option(help="By default $PIPELINE_CACHE, else the user's cache.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List the token stores in the cache, or remove some."""
     from pipeline.console import size
+    from pipeline.display import table
     from pipeline.ingest import inventory
     from pipeline.ingest.cache import Cache
+    from pipeline.runs.lineage import stores_in_use
 
     folder = Cache(cache_dir)
     if action == "list" and not (stores or everything):
         items, verb = inventory.list_items(folder), "in"
     elif action == "remove" and bool(stores) != everything:
-        items, verb = inventory.remove_items(folder, stores) if stores else inventory.clear(folder), "removed from"
+        needed, verb = {} if force else stores_in_use(folder), "removed from"
+        items = inventory.remove_items(folder, stores, needed) if stores else inventory.clear(folder, needed)
     else:
         raise UserError("Use `pipeline cache`, `pipeline cache remove STORE...` or `pipeline cache remove --all`.")
     if as_json:
@@ -72,31 +79,24 @@ def cache(
             [i.id, i.name, i.state, f"{i.tokens:,}" if i.tokens else "", size(i.disk_bytes), f"{i.modified:%F %R}"]
             for i in items
         ]
-        _print_table(["id", "name", "state", "tokens", "disk", "made"], rows, text_columns=3)
-    print(
-        f"{len(items)} store{'s' * (len(items) != 1)}, {size(sum(i.disk_bytes for i in items))}, {verb} {folder.root}"
-    )
+        print(table([["id", "name", "state", "tokens", "disk", "made"], *rows], text_columns=3))
+    count = "1 store" if len(items) == 1 else f"{len(items)} stores"
+    print(f"{count}, {size(sum(item.disk_bytes for item in items))}, {verb} {folder.root}")
 
 
 def _print_statistics(report: dict[str, Any], block_size: int) -> None:
     from pipeline.console import size
+    from pipeline.display import table
 
+    header = ["source", "split", "store", "documents", "tokens", "blocks", "text", "bytes/token", "labelled", "padding"]
+    streams = [(s["name"], split, s[split]) for s in report["sources"] for split in ("train", "validation") if s[split]]
     rows = []
-    for source in report["sources"]:
-        for split in ("train", "validation"):
-            if stream := source[split]:
-                tokens, text_bytes = stream["tokens"], stream["text_bytes"]
-                counts = [f"{count:,}" for count in (stream["documents"], tokens, (tokens - 1) // block_size)]
-                rows.append(
-                    [source["name"], split, source["store"], *counts, size(text_bytes), f"{text_bytes / tokens:.2f}"]
-                )
-    _print_table(["source", "split", "store", "documents", "tokens", "blocks", "text", "bytes/token"], rows, 3)
+    for name, split, stream in streams:
+        tokens, labelled, text_bytes = max(1, stream["tokens"] - 1), stream["labelled_tokens"], stream["text_bytes"]
+        counts = [f"{count:,}" for count in (stream["documents"], stream["tokens"], tokens // block_size)]
+        text = [size(text_bytes), f"{text_bytes / (labelled + 1):.2f}"]
+        shares = [f"{count / tokens:.1%}" for count in (labelled, stream["padding"])]
+        rows.append([name, split, Path(stream["path"]).parent.name, *counts, *text, *shares])
+    is_plain = all(stream["labelled_tokens"] >= stream["tokens"] - 1 for _, _, stream in streams)
+    print(table([row[:-2] if is_plain else row for row in (header, *rows)], text_columns=3))
     print(f"Blocks of {block_size:,} tokens, from a vocabulary of {report['tokenizer']['vocab_size']:,}.")
-
-
-def _print_table(header: list[str], rows: list[list[str]], text_columns: int) -> None:
-    """The first `text_columns` are aligned left, and the numbers after them right."""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    for row in (header, *rows):
-        cells = zip(row, widths, strict=True)
-        print("  ".join(f"{cell:{'<' if i < text_columns else '>'}{width}}" for i, (cell, width) in enumerate(cells)))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.data import marks
 from pipeline.data.store import TokenStream
 
 
@@ -14,7 +15,7 @@ def count_blocks(tokens: int, block_size: int) -> int:
 
 
 class BlockDataset:
-    """Item `i` is `{"input_ids": stream[i * block_size : (i + 1) * block_size + 1]}`.
+    """Item `i` is `{"input_ids": stream[i * block_size : (i + 1) * block_size + 1]}`, with `labels` if some have none.
 
     `stream` is the folder of a prepared split, an open `TokenStream`, or token ids in memory.
     """
@@ -36,5 +37,10 @@ class BlockDataset:
         stream, stop = self._stream, offset + self.block_size + 1
         if offset < 0 or stop > len(stream):
             raise IndexError(f"no window of {self.block_size} + 1 tokens at offset {offset} of {len(stream)} tokens")
-        tokens = stream.read(offset, stop) if isinstance(stream, TokenStream) else stream[offset:stop]
-        return {"input_ids": tokens.astype(np.int64)}
+        if not isinstance(stream, TokenStream):
+            return {"input_ids": stream[offset:stop].astype(np.int64)}
+        tokens = stream.read_marked(offset, stop)
+        ids = (tokens & marks.ID).astype(np.int64)
+        if not stream.marking:
+            return {"input_ids": ids}
+        return {"input_ids": ids, "labels": np.where(marks.is_labelled(tokens), ids, marks.IGNORED)}

@@ -6,10 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pipeline.data import marks
+from pipeline.data.marks import IGNORED
+
 if TYPE_CHECKING:
     import torch
 
-IGNORED = -100
+
+def shift(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From marked tokens `[rows, length + 1]` to inputs and labels, each `[rows, length]` of int64."""
+    ids = (blocks & marks.ID).view(np.int32)
+    labels = ids[:, 1:].astype(np.int64)
+    labels[~marks.is_labelled(blocks[:, 1:])] = IGNORED
+    return ids[:, :-1].astype(np.int64), labels
 
 
 @dataclass(frozen=True)
@@ -17,7 +26,8 @@ class ShiftCollator:
     """Makes `input_ids = block[:-1]` and `labels = block[1:]`, each `[rows, longest block - 1]`.
 
     `shift_labels` is the same tensor as `labels`, and tells a stock transformers model not to shift again. Short rows
-    are padded on the right, which no real token attends to, and their padding is labelled -100.
+    are padded on the right, which no real token attends to, and their padding is labelled -100. So are the tokens that
+    an example's own `labels`, which are not shifted, give as -100.
     """
 
     pad_id: int = 0
@@ -25,11 +35,11 @@ class ShiftCollator:
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, "torch.Tensor"]:
         import torch  # here, because `pipeline prepare` imports this package and needs no torch
 
-        blocks = [np.asarray(example["input_ids"]) for example in examples]
-        shape = len(blocks), max(map(len, blocks)) - 1
-        inputs, targets = np.full(shape, self.pad_id, np.int64), np.full(shape, IGNORED, np.int64)
-        for row, block in enumerate(blocks):
-            length = len(block[1:])
-            inputs[row, :length], targets[row, :length] = block[:-1], block[1:]
-        labels = torch.from_numpy(targets)
-        return {"input_ids": torch.from_numpy(inputs), "labels": labels, "shift_labels": labels}
+        longest = max(len(example["input_ids"]) for example in examples)
+        blocks = np.full((len(examples), longest), self.pad_id | marks.UNLABELLED, marks.DTYPE)
+        for block, example in zip(blocks, examples, strict=True):
+            ids = np.asarray(example["input_ids"])
+            block[: len(ids)] = ids
+            block[: len(ids)][np.asarray(example.get("labels", ids)) == IGNORED] |= marks.UNLABELLED
+        inputs, labels = map(torch.from_numpy, shift(blocks))
+        return {"input_ids": inputs, "labels": labels, "shift_labels": labels}

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from pipeline.data.collator import IGNORED, ShiftCollator
+from pipeline.data import marks
+from pipeline.data.collator import shift
 from pipeline.data.order import BlockOrder
 from pipeline.data.store import TokenStream
 from pipeline.processes import Processes
@@ -46,6 +46,8 @@ class Loader:
     micro_batch_size: int
     processes: Processes
     device: torch.device
+    mask_documents: bool = True
+    """Without it only conversations count as documents, and any other row's positions run straight through."""
 
     def passes(self, blocks: int) -> int:
         """Micro-batches in each process, for `blocks` over all of them."""
@@ -73,29 +75,30 @@ class Loader:
     def _read(
         self, streams: Sequence[TokenStream], places: list[tuple[int, int]], passes: int, readers: ThreadPoolExecutor
     ) -> Batch:
-        def read_block(place: tuple[int, int]) -> np.ndarray:
-            stream, offset = streams[place[0]], place[1]
-            return stream.read(offset, min(offset + self.block_size + 1, len(stream)))
+        blocks = np.full((passes * self.micro_batch_size, self.block_size + 1), marks.UNLABELLED, marks.DTYPE)
+        isolated = [self.mask_documents or stream.is_masked for stream in streams]
 
-        blocks: list[np.ndarray] = []
+        def read_rows(rows: Iterable[int]) -> None:
+            for row in rows:
+                source, offset = places[row]
+                stream = streams[source]
+                read = stream.read_marked if isolated[source] else stream.read_stored
+                block = read(offset, min(offset + self.block_size + 1, len(stream)))
+                blocks[row, : len(block)] = block
+
         began = time.perf_counter()
-        for place in places:
-            if time.perf_counter() - began > (len(blocks) + 10) * _SLOW_READ_SECONDS:
-                each = -(-(len(places) - len(blocks)) // _READERS)
-                shares = [places[first : first + each] for first in range(len(blocks), len(places), each)]
-                blocks += chain.from_iterable(readers.map(lambda share: list(map(read_block, share)), shares))
+        for row in range(len(places)):
+            if time.perf_counter() - began > (row + 10) * _SLOW_READ_SECONDS:
+                left = range(row, len(places))
+                list(readers.map(read_rows, [left[first::_READERS] for first in range(min(_READERS, len(left)))]))
                 break
-            blocks.append(read_block(place))
-        blocks += [np.zeros(1, np.int64)] * (passes * self.micro_batch_size - len(blocks))
-        collated = ShiftCollator()([{"input_ids": block} for block in blocks])
-        inputs, labels = collated["input_ids"], collated["labels"]
-        if missing := self.block_size - labels.shape[1]:
-            pad = torch.nn.functional.pad
-            inputs, labels = pad(inputs, (0, missing)), pad(labels, (0, missing), value=IGNORED)
-        columns = np.arange(self.block_size)
-        starts = np.maximum.accumulate(np.where(inputs.numpy() == streams[0].start_id, columns, 0), axis=1)
-        sources = [source for source, _ in places] + [0] * (len(blocks) - len(places))
-        batch = Batch(inputs, labels, torch.from_numpy(columns - starts), torch.tensor(sources))
+            read_rows([row])
+        sources = np.array([source for source, _ in places] + [0] * (len(blocks) - len(places)), np.int64)
+        positions = np.tile(np.arange(self.block_size), (len(blocks), 1))
+        if any(isolated):
+            starts = marks.is_start(blocks[:, :-1]) & np.array(isolated)[sources, None]
+            positions -= np.maximum.accumulate(positions * starts, axis=1)
+        batch = Batch(*map(torch.from_numpy, (*shift(blocks), positions, sources)))
         if self.device.type != "cuda":
             return batch
         with torch.cuda.device(self.device):  # a new thread starts on GPU 0

@@ -6,6 +6,14 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 
+def settled_weights(weights: Sequence[float | None], sizes: Sequence[int]) -> list[Fraction]:
+    """Those that are None share, by size, what the others leave of 1."""
+    given = [None if weight is None else Fraction(str(weight)) for weight in weights]
+    rest = 1 - sum(filter(None, given), Fraction())
+    total = sum(size for weight, size in zip(given, sizes, strict=True) if weight is None)
+    return [rest * size / total if weight is None else weight for weight, size in zip(given, sizes, strict=True)]
+
+
 class Mixture:
     """Interleaves sources so that, over any prefix, each is less than one block away from its exact share.
 
@@ -14,7 +22,7 @@ class Mixture:
     in integers, so nothing drifts.
     """
 
-    def __init__(self, weights: Sequence[float]) -> None:
+    def __init__(self, weights: Sequence[float | Fraction]) -> None:
         exact = [Fraction(str(weight)) for weight in weights]
         denominator = math.lcm(*(weight.denominator for weight in exact))
         self._parts = [int(weight * denominator) for weight in exact]

@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 
 from pipeline.data.blocks import count_blocks
-from pipeline.data.mixture import Mixture
+from pipeline.data.mixture import Mixture, settled_weights
 
 FORMAT = 1
 _ROUNDS = 6
@@ -28,6 +28,8 @@ class Supply:
     weight: float | None = None
     blocks_used: int = 0
     """By the run that this one branches from, before this mixture began."""
+    packed: bool = False
+    """Its blocks hold whole documents, so a window may begin nowhere else."""
 
 
 class BlockOrder:
@@ -40,7 +42,8 @@ class BlockOrder:
         self._block_size = block_size
         self._windows = windows
         self._keys = [stable_seed(seed, supply.digest) for supply in supplies]
-        self.mixture = Mixture([supply.weight or count_blocks(supply.tokens, block_size) for supply in supplies])
+        sizes = [count_blocks(supply.tokens, block_size) for supply in supplies]
+        self.mixture = Mixture(settled_weights([supply.weight for supply in supplies], sizes))
 
     def blocks(self, start: int, stop: int, share: slice = slice(None)) -> list[tuple[int, int]]:
         """`(source, offset)` for the positions `range(start, stop)[share]`."""
@@ -58,7 +61,7 @@ class BlockOrder:
     def _offsets(self, source: int, draws: np.ndarray) -> np.ndarray:
         supply, key = self._supplies[source], np.uint64(self._keys[source])
         draws = draws + np.uint64(supply.blocks_used)
-        if self._windows == "random":
+        if self._windows == "random" and not supply.packed:
             return _scramble(_scramble(draws) ^ key) % np.uint64(supply.tokens - self._block_size)
         blocks = count_blocks(supply.tokens, self._block_size)
         epochs, places = np.divmod(draws, np.uint64(blocks))

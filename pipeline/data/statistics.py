@@ -2,10 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import groupby
 from typing import Any
 
+import numpy as np
+
+from pipeline.data import marks
 from pipeline.data.corpus import Corpus, PreparedSource
 from pipeline.data.store import TokenStream
+from pipeline.ingest.tokenizer import Tokenizer
 
 
 def statistics(corpus: Corpus) -> dict[str, Any]:
@@ -21,8 +26,22 @@ def first_blocks(corpus: Corpus, block_size: int, count: int) -> Iterator[tuple[
     for source in corpus.sources:
         if (stream := source.train) is not None:
             for number, start in enumerate(range(0, min(len(stream) - 1, count * block_size), block_size)):
-                block = stream.read(start, min(len(stream), start + block_size + 1))
-                yield source.name, number, corpus.tokenizer.decode(block)
+                yield source.name, number, shown_block(stream, start, block_size, corpus.tokenizer)
+
+
+def shown_block(stream: TokenStream, offset: int, block_size: int, tokenizer: Tokenizer) -> str:
+    """Its text. Where only some tokens have labels, those are between ⟦ and ⟧. Padding is counted."""
+    if stream.unpacked_digest == stream.digest:
+        return tokenizer.decode(stream.read(offset, min(len(stream), offset + block_size + 1)))
+    tokens = stream.read_marked(offset, offset + block_size)
+    is_padding = tokens & marks.ID == tokenizer.start_id
+    is_padding &= marks.is_start(tokens) | ~marks.is_labelled(tokens)
+    padding = int(np.cumprod(is_padding[::-1]).sum())
+    text = ""
+    for labelled, run in groupby(tokens[: block_size - padding], lambda t: stream.is_masked and marks.is_labelled(t)):
+        words = tokenizer.decode(token & marks.ID for token in run)
+        text += f"⟦{words}⟧" if labelled else words
+    return f"{text}[{padding:,} of padding]" if padding else text
 
 
 def _source(source: PreparedSource) -> dict[str, Any]:
@@ -41,6 +60,8 @@ def _stream(stream: TokenStream | None) -> dict[str, Any] | None:
     return {
         "documents": stream.documents,
         "tokens": len(stream),
+        "labelled_tokens": stream.labelled,
+        "padding": stream.marking.padding if stream.marking else 0,
         "text_bytes": stream.text_bytes,
         "digest": stream.digest,
         "path": str(stream.path),

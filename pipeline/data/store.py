@@ -11,8 +11,9 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from functools import cache, lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from types import TracebackType
 from typing import BinaryIO
@@ -21,12 +22,14 @@ import numpy as np
 import xxhash
 from numpy.lib.format import dtype_to_descr, write_array_header_1_0
 
+from pipeline.data import marks
 from pipeline.errors import UserError
 from pipeline.storage import read_versioned, sync, write_json
 
-FORMAT = 1
+PLAIN_FORMAT, MARKED_FORMAT = 1, 2
 MANIFEST = "manifest.json"
 CHECKSUMS = "checksums.xxh3"
+CHUNK_TOKENS = 2**22
 HEADER_BYTES = 128  # NumPy pads a 1-D array's header to this, whatever its length.
 
 _PAGE_BYTES = 4096
@@ -44,18 +47,39 @@ def token_dtype(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
 
 
+@dataclass(frozen=True)
+class Marking:
+    """What the manifest says of a marked stream."""
+
+    masked: bool = False
+    """Its documents have tokens without labels, as conversations do. They are never cut, and don't see each other."""
+    padding: int = 0
+    packed_from: str | None = None
+    """The digest of the stream whose documents these are, if they have been fitted into blocks."""
+
+
 class ShardWriter:
     """Appends to a `.npy` file, whose length goes into the header at the end."""
 
     def __init__(self, path: Path, dtype: np.dtype) -> None:
         self.tokens = 0
         self._dtype = dtype
-        self._file = path.open("wb")
+        self._file = path.open("w+b")
         self._file.seek(HEADER_BYTES)
 
     def write(self, tokens: np.ndarray) -> None:
         self._file.write(np.ascontiguousarray(tokens, self._dtype).data)
         self.tokens += len(tokens)
+
+    def mark(self, start_id: int) -> None:
+        """Turn what has been written into marked tokens. It goes backwards, since they may take more room."""
+        for first in reversed(range(0, self.tokens, CHUNK_TOKENS)):
+            self._file.seek(HEADER_BYTES + first * self._dtype.itemsize)
+            content = self._file.read(min(CHUNK_TOKENS, self.tokens - first) * self._dtype.itemsize)
+            self._file.seek(HEADER_BYTES + first * marks.DTYPE.itemsize)
+            self._file.write(marks.marked(np.frombuffer(content, self._dtype), start_id).data)
+        self._dtype = marks.DTYPE
+        self._file.seek(HEADER_BYTES + self.tokens * marks.DTYPE.itemsize)
 
     def __enter__(self) -> "ShardWriter":
         return self
@@ -70,14 +94,16 @@ class ShardWriter:
                 os.fsync(self._file.fileno())
 
 
-def write_manifest(folder: Path, dtype: np.dtype, documents: int, text_bytes: int) -> str:
+def write_manifest(
+    folder: Path, dtype: np.dtype, documents: int, text_bytes: int, marking: Marking | None = None
+) -> str:
     """Make the shards in `folder` a stream, and return its digest: XXH3-128 of the tokens as they are stored."""
     paths = sorted(folder.glob("*.npy"))
     shards = {path.name: (path.stat().st_size - HEADER_BYTES) // dtype.itemsize for path in paths}
     with _new_checksums(folder) as checksums:
         digest = _digest(paths, checksums)
     manifest = {
-        "format": FORMAT,
+        "format": MARKED_FORMAT if marking else PLAIN_FORMAT,
         "dtype": dtype.name,
         "tokens": sum(shards.values()),
         "documents": documents,
@@ -85,9 +111,18 @@ def write_manifest(folder: Path, dtype: np.dtype, documents: int, text_bytes: in
         "digest": digest,
         "shards": shards,
     }
+    if marking:
+        manifest |= {"marking": asdict(marking), "labelled": sum(map(_count_labelled, paths))}
     write_json(folder / MANIFEST, manifest)
     sync(folder)
     return digest
+
+
+def _count_labelled(shard: Path) -> int:
+    with shard.open("rb") as file:
+        file.seek(HEADER_BYTES)
+        chunks = iter(lambda: file.read(CHUNK_TOKENS * marks.DTYPE.itemsize), b"")
+        return sum(int(marks.is_labelled(np.frombuffer(chunk, marks.DTYPE)).sum()) for chunk in chunks)
 
 
 def _digest(shards: Sequence[str | Path], checksums: BinaryIO | None = None) -> str:
@@ -152,26 +187,29 @@ def _open_files() -> Callable[[str, int], _OpenFile]:
 class TokenStream:
     """One split of one source. Threads may share it, and it pickles.
 
-    `vocab_size` lets a stream that has no checksums notice the flipped bits that make an impossible token.
+    `vocab_size` lets a stream that has no checksums notice the flipped bits that make an impossible token. `start_id`
+    says where the documents of a stream without marks begin.
     """
 
     def __init__(self, path: str | Path, vocab_size: int | None = None, start_id: int | None = None) -> None:
         self.start_id = start_id
         self.path = Path(path).absolute()
         try:
-            manifest = read_versioned(self.path / MANIFEST, FORMAT)
+            manifest = read_versioned(self.path / MANIFEST, MARKED_FORMAT)
             self.dtype = np.dtype(manifest["dtype"])
             self.documents: int = manifest["documents"]
             self.text_bytes: int = manifest["text_bytes"]
             self.digest: str = manifest["digest"]
             shards: dict[str, int] = manifest["shards"]
+            self.marking = Marking(**manifest["marking"]) if "marking" in manifest else None
+            self.labelled: int = manifest.get("labelled", max(0, manifest["tokens"] - 1))
         except (FileNotFoundError, NotADirectoryError):
             raise UserError(
                 f"{self.path} is not a token store: it has no {MANIFEST}. `pipeline prepare --json` prints their paths."
             ) from None
         except (ValueError, KeyError, TypeError):
             raise self._damaged(self.path / MANIFEST, "can't be read") from None
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         self._written = (self.path / MANIFEST).stat().st_ctime_ns
         self._shards = [str(self.path / name) for name in shards]
         self._starts = [0, *accumulate(shards.values())]
@@ -190,8 +228,37 @@ class TokenStream:
     def __repr__(self) -> str:
         return f"TokenStream({str(self.path)!r})"
 
+    @property
+    def is_masked(self) -> bool:
+        return self.marking is not None and self.marking.masked
+
+    @property
+    def unpacked_digest(self) -> str:
+        return (self.marking and self.marking.packed_from) or self.digest
+
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Tokens `start` to `stop`, as a new array of the store's dtype. Damage to them is an error."""
+        """The ids from `start` to `stop`, as a new array of the store's dtype. Damage to them is an error."""
+        tokens = self.read_stored(start, stop)
+        return tokens & marks.ID if self.marking else tokens
+
+    def read_marked(self, start: int, stop: int) -> np.ndarray:
+        """The same with their marks, whether or not they are stored so."""
+        tokens = self.read_stored(start, stop)
+        return tokens if self.marking else marks.marked(tokens, self.start_id)
+
+    def each_document(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Its offset and its marked tokens. One of many million tokens comes in parts, to bound the memory."""
+        offset, held = 0, np.empty(0, marks.DTYPE)
+        for first in range(0, len(self), CHUNK_TOKENS):
+            held = np.concatenate([held, self.read_marked(first, min(len(self), first + CHUNK_TOKENS))])
+            bounds = [0, *(1 + np.flatnonzero(marks.is_start(held[1:]))).tolist()]
+            if offset + len(held) == len(self) or len(held) - bounds[-1] > 2 * CHUNK_TOKENS:
+                bounds.append(len(held))
+            for start, stop in pairwise(bounds):
+                yield offset + start, held[start:stop]
+            offset, held = offset + bounds[-1], held[bounds[-1] :]
+
+    def read_stored(self, start: int, stop: int) -> np.ndarray:
         starts = self._starts
         if not 0 <= start <= stop <= starts[-1]:
             raise IndexError(f"tokens {start} to {stop} are not within a stream of {len(self)}")
@@ -228,8 +295,8 @@ class TokenStream:
             if found != self._pread(self._checksums, (self._first_pages[shard] + page) * _CHECKSUM_BYTES, len(found)):
                 where = f"bytes {offset:,} to {offset + len(pages):,}"
                 raise self._damaged(path, f"is damaged: {where} don't match their checksums")
-        elif self._vocab_size and (largest := tokens.max()) >= self._vocab_size:
-            raise self._damaged(path, f"is damaged: it has token {largest}, in a vocabulary of {self._vocab_size:,}")
+        elif self.vocab_size and not self.marking and (largest := tokens.max()) >= self.vocab_size:
+            raise self._damaged(path, f"is damaged: it has token {largest}, in a vocabulary of {self.vocab_size:,}")
         return tokens
 
     def _pread(self, path: str, offset: int, size: int) -> bytes:

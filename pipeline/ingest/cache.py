@@ -1,17 +1,19 @@
 """The cache folder. Nothing in it depends on where it is.
 
 stores/ID/       a source's `train` and `validation` streams. The ID is a hash of the tokens and the tokenizer.
-tokenizers/ID/   a tokenizer, under its digest
+tokenizers/ID/   a tokenizer, under its fingerprint
 index/KEY.json   what some settings and files led to: a store, a tokenizer, or a Hub dataset's list of files
+index/run-KEY.json   the folder of a run that uses this cache
 work/            preparation that has not finished
 """
 
+import errno
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,12 +21,12 @@ from typing import Any
 import platformdirs
 import xxhash
 
-from pipeline.errors import UserError
+from pipeline.errors import RunFailed, UserError
 from pipeline.locks import lease
 from pipeline.storage import write_json
 
 KEY_LENGTH = 16
-READING = 2
+READING = 3
 """The version of the rules by which files become documents."""
 
 
@@ -40,7 +42,7 @@ class Prepared:
     by_position: bool = False
     """There were too few documents to hold some out by their hash."""
     held_out_copies: int = 0
-    """Documents that a split by position holds out, though their equal is trained on."""
+    """Documents that a split by position holds out, whose copies were dropped. Before reading 3 they were kept."""
     empty: int = 0
     duplicates: int = 0
     contaminated: int = 0
@@ -71,6 +73,18 @@ class Cache:
             raise UserError(
                 f"The cache {self.root} can't be written ({problem}). Set data.cache_dir or PIPELINE_CACHE."
             )
+
+    @contextmanager
+    def reporting_no_room(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise RunFailed(
+                f"There is no room left in {self.root}. Free some (see `pipeline cache`) and run again to carry on, "
+                "or set data.cache_dir to a larger disk."
+            ) from None
 
     def recall(self, key: str) -> Any:
         """What was remembered under `key`, or None. The index can always be made again."""

@@ -9,16 +9,20 @@ from pipeline.console import say
 from pipeline.errors import UserError
 from pipeline.ingest.files import ARCHIVES, InputFile, find_files
 from pipeline.ingest.hub import dataset_files
-from pipeline.ingest.readers import BrokenRow, Span, SpanReader, rows
+from pipeline.ingest.readers import BrokenRow, Conversation, Span, SpanReader, can_split, rows
 from pipeline.ingest.screening import Findings, refuse_whole_dataset
 from pipeline.recipe.schema import Source
 
 _FILES_TO_CHECK = 64
 _ROWS_TO_CHECK = 100
+_PLACES_TO_SAMPLE = 64
+_PASSAGE_BYTES = 2**12
 
 
 def read_documents(source: Source) -> Iterator[str]:
     """Every document that isn't empty. A missing file is an error now, and a broken row when it is reached."""
+    if source.format == "chat":
+        raise UserError("`format: chat` is for training and validation, and plain text is needed here.")
     files = source_files(source)
     for warning in refuse_whole_dataset(source, files):
         say(f"warning: {warning}")
@@ -34,7 +38,7 @@ def as_declared(files: Iterable[InputFile], source: Source) -> list[InputFile]:
     declared = [replace(file, declared=source.format) for file in files]
     for file in declared:
         if file.size > rows.MAX_DOCUMENT_BYTES and file.format == "text" and source.text_unit == "file":
-            findings = screen(source, [file])
+            list(SpanReader(Span.whole(file), source, findings := Findings()).rows(only_screen=True))
             if not findings.mistaken or findings["binary"].number:
                 raise rows.too_large(Span.whole(file), 1)
     return declared
@@ -49,10 +53,8 @@ def read_utf8(source: Source, files: list[InputFile], warn: bool = False) -> Ite
         for number, row in enumerate(SpanReader(Span.whole(file), source, findings).rows()):
             if number == 0:
                 findings.refuse_if_mostly_mistaken(source, unseen_bytes)
-            if isinstance(row, BrokenRow) and not source.skip_bad_rows:
-                raise row.error()
-            if isinstance(row, bytes) and row:
-                yield row
+            if text := _text_of(row, source):
+                yield text
     findings.refuse_if_mostly_mistaken(source)
     for warning in findings.warnings(source) if warn else ():
         say(f"warning: {warning}")
@@ -64,6 +66,42 @@ def read_head(source: Source, files: list[InputFile], limit_bytes: int) -> Itera
         yield text[:limit_bytes].decode(errors="ignore")
         if (limit_bytes := limit_bytes - len(text)) <= 0:
             return
+
+
+def read_sample(source: Source, files: list[InputFile], limit_bytes: int) -> Iterator[str]:
+    """About `limit_bytes` of text, from places all over the source, each in proportion to its size."""
+    if source.max_tokens:  # Only its start will be used.
+        yield from read_head(source, files, min(limit_bytes, source.max_tokens))
+        return
+    total = sum(file.size for file in files)
+    spans = []
+    for file in files[:: max(1, min(total // limit_bytes, len(files) // _PLACES_TO_SAMPLE))]:
+        count = 1 + _PLACES_TO_SAMPLE * file.size // total if total > limit_bytes and can_split(file, source) else 1
+        spans += [Span(file, file.size * index // count, file.size * (index + 1) // count) for index in range(count)]
+    unread = sum(span.size for span in spans)
+    for span in spans:
+        room = limit_bytes * span.size // unread if unread else limit_bytes
+        unread -= span.size
+        with closing(SpanReader(span, source).rows()) as found:
+            for text in filter(None, (_text_of(row, source) for row in found)):
+                yield from (passage.decode(errors="ignore") for passage in _passages(text, room))
+                limit_bytes, room = limit_bytes - min(room, len(text)), room - len(text)
+                if room <= 0:
+                    break
+
+
+def _passages(text: bytes, limit_bytes: int) -> list[bytes]:
+    """The text, or as much as fits, from all over it: a file may be one document."""
+    if len(text) <= limit_bytes:
+        return [text]
+    count = 1 + limit_bytes // _PASSAGE_BYTES
+    return [text[start : start + limit_bytes // count] for start in range(0, len(text), -(-len(text) // count))]
+
+
+def _text_of(row: rows.Row, source: Source) -> bytes:
+    if isinstance(row, BrokenRow) and not source.skip_bad_rows:
+        raise row.error()
+    return row.text.encode() if isinstance(row, Conversation) else row if isinstance(row, bytes) else b""
 
 
 def check_readable(source: Source, files: list[InputFile]) -> None:
@@ -83,14 +121,6 @@ def check_readable(source: Source, files: list[InputFile]) -> None:
                 raise UserError(f"{first.description()} The {_ROWS_TO_CHECK} rows after it are broken too.")
     all_alike = findings.mistaken == len(sample) >= _FILES_TO_CHECK // 2
     findings.refuse_if_mostly_mistaken(source, 0 if all_alike else _bytes_in(files) - sum(f.size for f in sample))
-
-
-def screen(source: Source, files: list[InputFile]) -> Findings:
-    """What the files' first bytes show them to be."""
-    findings = Findings()
-    for file in files:
-        list(SpanReader(Span.whole(file), source, findings).rows(only_screen=True))
-    return findings
 
 
 def _bytes_in(files: list[InputFile]) -> float:

@@ -77,8 +77,10 @@ class InputFile:
 
     @cached_property
     def format(self) -> str:
-        """An archive stays one, and `declared` is then about the files in it. Records may hold tokens."""
+        """An archive stays one, and `declared` is then about the files in it. Records may hold tokens or chats."""
         named = _FORMATS.get(self.extension, "text")
+        if self.declared == "chat":
+            return "jsonl" if named == "text" else named
         holds_declared = named in ARCHIVES or (self.declared == "tokens" and named not in ("text", "csv"))
         return named if holds_declared and self.declared not in ARCHIVES else self.declared or named
 

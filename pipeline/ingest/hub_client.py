@@ -1,12 +1,12 @@
 """Requests to the Hugging Face Hub: waiting out its rate limit, and explaining its refusals."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from pipeline.console import duration, say
 from pipeline.errors import MissingFiles, RunFailed
+from pipeline.retrying import attempts
 
 # The Hub counts requests in windows of five minutes. These outlast two, since other jobs may use up the next one.
 RATE_LIMIT_WAITS: tuple[float, ...] = (2, 8, 20, 30, *[60] * 10)
@@ -24,15 +24,13 @@ class _PatientSend:
         self.times_given_up = 0
 
     def __call__(self, request: Any, **options: Any) -> Any:
-        for attempt, seconds in enumerate((*RATE_LIMIT_WAITS, None)):
+        for attempt, _ in enumerate(attempts(RATE_LIMIT_WAITS)):
             response = self._send(request, **options)
             if response.status_code != 429:
                 return response
             response.close()
             if not attempt:
                 say(f"The Hub is limiting requests. Waiting, for up to {duration(sum(RATE_LIMIT_WAITS))}.")
-            if seconds is not None:
-                time.sleep(seconds)
         self.times_given_up += 1
         raise RunFailed("429")
 

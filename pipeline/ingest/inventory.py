@@ -1,6 +1,7 @@
 """Listing and removing what the cache holds."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -37,8 +38,11 @@ def list_items(cache: Cache) -> list[Item]:
     return sorted(items, key=lambda item: item.modified)
 
 
-def remove_items(cache: Cache, chosen: list[str]) -> list[Item]:
-    """Remove items by id, name or path. Nothing is removed unless each of `chosen` means exactly one."""
+def remove_items(cache: Cache, chosen: list[str], needed: Mapping[str, Path]) -> list[Item]:
+    """Remove items by id, name or path. Nothing is removed unless each of `chosen` means exactly one.
+
+    `needed` has the stores to refuse, each with the run that needs it.
+    """
     items = list_items(cache)
     doomed = {}
     for word in chosen:
@@ -49,21 +53,27 @@ def remove_items(cache: Cache, chosen: list[str]) -> list[Item]:
         if len(matches) > 1:
             raise UserError(f"Several stores are named {word}. Give an id: {', '.join(item.id for item in matches)}.")
         doomed[matches[0].id] = matches[0]
-    return _remove(list(doomed.values()))
+    return _remove(list(doomed.values()), needed)
 
 
-def clear(cache: Cache) -> list[Item]:
+def clear(cache: Cache, needed: Mapping[str, Path]) -> list[Item]:
     """Remove every store, and also the tokenizers and the pinned commits of Hub datasets."""
-    removed = _remove(list_items(cache))
+    removed = _remove(list_items(cache), needed)
     remnants = [path for folder in (cache.stores, cache.tokenizers, cache.work) for path in folder.glob(_REMNANT)]
-    for path in (*cache.index.glob(f"{_KEY}.json"), *cache.tokenizers.glob(_KEY * 2), *remnants):
+    index = [*cache.index.glob(f"{_KEY}.json"), *cache.index.glob(f"run-{_KEY}.json")]
+    for path in (*index, *cache.tokenizers.glob(_KEY * 2), *remnants):
         discard(path)
     return removed
 
 
-def _remove(items: list[Item]) -> list[Item]:
+def _remove(items: list[Item], needed: Mapping[str, Path]) -> list[Item]:
     if busy := next((item for item in items if item.state == "preparing"), None):
         raise UserError(f"{busy.name} ({busy.id}) is being prepared. Stop that job first, or wait for it.")
+    if used := next((item for item in items if item.id in needed and item.state == "ready"), None):
+        raise UserError(
+            f"{needed[used.id]} is not finished, and needs {used.name} ({used.id}). To remove it anyway, add --force. "
+            "That run can then resume only if its raw files are unchanged."
+        )
     for item in items:
         discard(item.path)
     return items

@@ -32,8 +32,11 @@ class SourceUse:
 class Sampler:
     def __init__(self, recipe: Recipe, corpus: Corpus) -> None:
         self._recipe = recipe
-        self.streams = {source.name: source.train for source in corpus.sources if source.train is not None}
-        self._supplies = [Supply(s.train.digest, len(s.train), s.weight) for s in corpus.sources if s.train is not None]
+        self.streams = {source.name: source.train for source in corpus.trained}
+        self._supplies = [
+            Supply(stream.digest, len(stream), weight, packed=stream.unpacked_digest != stream.digest)
+            for _, stream, weight in corpus.trained
+        ]
         block_size = recipe.data.block_size
         for name, stream in self.streams.items():
             if len(stream) <= block_size:
@@ -73,6 +76,7 @@ class Sampler:
 
     def batches(self, loader: "Loader", first_step: int, last_step: int) -> Iterator[list["Batch"]]:
         """Each step's micro-batches for this process."""
+        loader = replace(loader, mask_documents=self._recipe.model.mask_documents)
         size, gaps = self._recipe.batch_blocks, {r.step for r in self.rollbacks if first_step < r.step <= last_step}
         for first, stop in pairwise([first_step, *sorted(gaps), last_step + 1]):
             positions = range(self._position_after(first) - size, self._position_after(stop - 1), size)

@@ -10,6 +10,8 @@ import torch
 
 from pipeline.data.corpus import Corpus
 from pipeline.data.loader import Batch, Loader
+from pipeline.data.marks import IGNORED
+from pipeline.data.scoring import Scoring
 from pipeline.devices import all_reduce, sum_over_processes
 from pipeline.evaluation.predictor import Predictor
 from pipeline.evaluation.tasks import TaskScorer
@@ -21,18 +23,7 @@ from pipeline.recipe import Recipe
 from pipeline.training.samples import write_samples
 
 
-def spread_offsets(tokens: int, block_size: int, max_tokens: int, subset: str = "spread") -> Sequence[int]:
-    """Every block of a stream, the short last one too. Over the cap, as many as fit: evenly spaced, or the `first`."""
-    every = range(0, tokens - 1, block_size)
-    if tokens - 1 <= max_tokens:
-        return every
-    count = max(1, max_tokens // block_size)
-    return every[:count] if subset == "first" else [every[index * len(every) // count] for index in range(count)]
-
-
 class Validator:
-    """Each source gets an equal part of the cap. Their losses are averaged by weight, or else by size."""
-
     def __init__(
         self,
         recipe: Recipe,
@@ -42,15 +33,12 @@ class Validator:
         loader: Loader,
         heartbeat: Callable[[], None],
     ) -> None:
-        self.loader = loader
+        self.loader = replace(loader, mask_documents=recipe.model.mask_documents)
         self._recipe = recipe
         self._corpus = corpus
         self._engine = engine
         self._heartbeat = heartbeat
-        self._streams = {s.name: s.validation for s in corpus.sources if s.validation and len(s.validation) > 1}
-        weights = {s.name: s.weight for s in corpus.sources if s.name in self._streams and s.weight}
-        by_size = {name: len(stream) - 1.0 for name, stream in self._streams.items()}
-        self._weights = weights if len(weights) == len(self._streams) else by_size
+        self._scoring = Scoring.of(corpus, recipe.eval, loader.block_size)
         self._sum_device = loader.device if loader.device.type == "cuda" else "cpu"  # MPS has no float64
         self._predictor = Predictor(engine.model.model, loader.device, self._call_stock)
         self._context = trained_context(engine.model.model.config) or loader.block_size
@@ -81,30 +69,28 @@ class Validator:
 
     def _losses(self) -> dict[str, Any]:
         """The `val_*` metrics, or none if nothing is held out."""
-        losses, bytes_per_token, block_size = {}, {}, self.loader.block_size
-        settings = self._recipe.eval
-        for name, stream in self._streams.items():
-            offsets = spread_offsets(
-                len(stream), block_size, settings.max_tokens // len(self._streams), settings.subset
-            )
-            sums = []
-            for batch in self.loader.once(stream, offsets):
-                sums.append(self._engine.evaluate(_summed_loss, batch))
-                self._heartbeat()
-            [total] = sum_over_processes([math.fsum(map(float, sums))])
-            losses[name] = total / sum(min(block_size, len(stream) - 1 - offset) for offset in offsets)
-            bytes_per_token[name] = stream.text_bytes / (len(stream) - 1)
-        if not losses:
+        scoring = self._scoring
+        if not (losses := {name: self._mean_loss(name) for name in scoring.streams}):
             return {}
-        loss = self._mean(losses)
+        loss = scoring.mean(losses)
+        bytes_per_token = {name: stream.text_bytes / stream.labelled for name, stream in scoring.streams.items()}
         return {
             "val_loss": loss,
             "val_perplexity": math.inf if loss > 700 else math.exp(loss),
-            "val_bits_per_byte": loss / math.log(2) / self._mean(bytes_per_token),
+            "val_bits_per_byte": loss / math.log(2) / scoring.mean(bytes_per_token),
+            "val_fingerprint": scoring.fingerprint,
+            "val_fingerprints": scoring.fingerprints,
         } | ({"val_sources": losses} if len(losses) > 1 else {})
 
-    def _mean(self, by_source: dict[str, float]) -> float:
-        return sum(self._weights[name] * value for name, value in by_source.items()) / sum(self._weights.values())
+    def _mean_loss(self, name: str) -> float:
+        """Over the labelled tokens that are scored of one set."""
+        sums, counts = [], []
+        for batch in self.loader.once(self._scoring.streams[name], self._scoring.offsets[name]):
+            sums.append(self._engine.evaluate(_summed_loss, batch))
+            counts.append((batch.labels != IGNORED).sum())
+            self._heartbeat()
+        total, count = sum_over_processes([math.fsum(map(float, sums)), sum(map(int, counts))])
+        return total / count
 
 
 def _summed_loss(model: TrainingModel, batch: Batch) -> torch.Tensor:

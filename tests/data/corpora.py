@@ -72,3 +72,22 @@ def texts_in(folder: str | Path) -> list[str]:
 
 def byte_stream(texts: list[str]) -> list[int]:
     return [token for text in texts for token in (START, *text.encode())]
+
+
+def every_block(stream, block_size: int, **options):
+    """A stream's blocks in order, as the one batch that the loader makes of them."""
+    import torch
+
+    from pipeline.data.loader import Loader
+    from pipeline.processes import Processes
+
+    offsets = range(0, len(stream) - 1, block_size)
+    [batch] = Loader(block_size, len(offsets), Processes(), torch.device("cpu"), **options).once(stream, offsets)
+    return batch
+
+
+def documents_in(batch) -> list[tuple[list[int], list[int]]]:
+    """The inputs and labels of each stretch of a batch that attention stays within."""
+    starts = np.flatnonzero(batch.positions.flatten() == 0)[1:]
+    inputs, labels = (np.split(tensor.flatten().numpy(), starts) for tensor in (batch.input_ids, batch.labels))
+    return [(ids.tolist(), targets.tolist()) for ids, targets in zip(inputs, labels, strict=True)]

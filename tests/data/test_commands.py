@@ -10,6 +10,7 @@ from pipeline.cli import app
 from pipeline.errors import UserError
 from tests.data.commands import finish, start_prepare, write_recipe
 from tests.data.corpora import jsonl, prepared, sentences, tokens_in, write
+from tests.runs_for_tests import train_here
 
 
 def run(*arguments: str) -> str:
@@ -81,3 +82,28 @@ def test_prepare_imports_neither_torch_nor_transformers():
     imports = finish(start_prepare(program=[sys.executable, "-X", "importtime", "-m", "pipeline"]))[1].split()
     assert "gigatoken" in imports
     assert not {"torch", "transformers"} & set(imports)
+
+
+@pytest.mark.usefixtures("project")
+@pytest.mark.parametrize("words", [["corpus"], ["--all"]])
+def test_a_store_that_an_unfinished_run_needs_is_removed_only_by_force(words, tmp_path_factory):
+    elsewhere = f"run_dir={tmp_path_factory.mktemp('far') / 'run'}", "train.steps=2"
+    train_here(*elsewhere, "train.stop_at_step=1")
+    with pytest.raises(UserError, match=r"far\d/run is not finished, and needs corpus.*--force"):
+        run("cache", "remove", *words)
+    run("cache", "remove", *words, "--force")
+    assert listed() == []
+    train_here(*elsewhere)
+    run("cache", "remove", *words)
+    assert listed() == []
+
+
+def test_prepare_shows_the_labelled_tokens_and_the_padding():
+    rows = [{"prompt": "Hi", "completion": "Hello"}, {"prompt": "Bye", "completion": "So long"}]
+    source = {"files": write("a.json", json.dumps(rows).encode()), "format": "chat"}
+    write_recipe(source, validation=0, block_size=128, chat_template="chatml")
+    out = run("prepare", "recipe.yaml", "--show", "1")
+    assert "Hi<|im_end|>\n<|im_start|>assistant\n⟦Hello<|im_end|>⟧\n<|im_start|>user" in out
+    # The template adds 21 tokens to each, and the labels are the answers' 12 bytes and two ends.
+    assert f"[{128 - 2 * 21 - 17} of padding]" in out
+    assert out.splitlines()[-2].split()[-2:] == [f"{14 / 128:.1%}", f"{69 / 128:.1%}"]

@@ -83,7 +83,7 @@ def test_too_few_documents_split_by_position_and_say_so(count, capsys):
     assert "by position" in capsys.readouterr().err
 
 
-def test_a_list_of_validation_sources_is_kept_whole_and_names_are_unique():
+def test_a_list_of_validation_sources_is_kept_whole_and_keeps_its_names():
     data = settings(
         [{"files": write("x/wiki.jsonl", jsonl(TEXTS)), "weight": 2}, {"files": "x/*.jsonl", "weight": 1}],
         validation=[write("y/wiki.txt", b"held")],
@@ -92,7 +92,7 @@ def test_a_list_of_validation_sources_is_kept_whole_and_names_are_unique():
     assert [(s.name, s.weight, s.train is None, s.validation is None) for s in sources] == [
         ("wiki", 2, False, True),
         ("x", 1, False, True),
-        ("wiki-2", None, True, False),
+        ("wiki", None, True, False),
     ]
     assert texts_in(sources[2].validation.path) == ["held"]
 
@@ -102,7 +102,7 @@ def test_a_validation_file_that_a_training_source_matches_is_refused(validation)
     write("corpus/train.jsonl", jsonl(TEXTS[10:]))
     Path("link.jsonl").symlink_to(write("corpus/held.jsonl", jsonl(TEXTS[:10])))
     for action in (prepare, missing):
-        with pytest.raises(UserError, match=f"{validation} is in data.validation and in the training source corpus"):
+        with pytest.raises(UserError, match=f"{validation} is validated on, and is in the training source corpus"):
             action(settings("corpus", validation=[validation]))
 
 
@@ -116,14 +116,6 @@ def test_a_cache_inside_a_source_is_refused():
     write("corpus/a.txt", b"text")
     with pytest.raises(UserError, match="corpus takes in the cache"):
         prepared("corpus", cache_dir="corpus/cache")
-
-
-def test_a_split_by_position_warns_of_held_out_copies(capsys):
-    path = write("a.jsonl", jsonl(TEXTS[:28] + TEXTS[:2]))
-    assert prepared(path, validation=0.1, dedup=True).outcome.held_out_copies == 0
-    assert "warning" not in capsys.readouterr().err
-    prepared(path, validation=0.1)
-    assert "copies of 2 of the held-out documents" in capsys.readouterr().err
 
 
 def test_dedup_keeps_the_first_copy_across_files_and_reports(capsys):

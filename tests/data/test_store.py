@@ -160,14 +160,14 @@ def test_slow_reads_overlap_and_give_the_same_batches(monkeypatch):
     stream = stream_of(np.arange(4001, dtype="<u2"), 5)
     order = BlockOrder([Supply(stream.digest, len(stream))], 8, "shuffled", 0)
     loader = Loader(8, 32, Processes(), torch.device("cpu"))
-    together, reads, read = threading.Barrier(31, timeout=60), itertools.count(), TokenStream.read
+    together, reads, read = threading.Barrier(31, timeout=60), itertools.count(), TokenStream.read_stored
 
     def slow_read(*arguments):
         if next(reads):  # The first takes 10 ms by the loader's clock.
             together.wait()
         return read(*arguments)
 
-    monkeypatch.setattr(TokenStream, "read", slow_read)
+    monkeypatch.setattr(TokenStream, "read_stored", slow_read)
     monkeypatch.setattr("pipeline.data.loader.time", SimpleNamespace(perf_counter=iter([0, 0, 0.01]).__next__))
     [[batch]] = loader.steps([stream], order, range(0, 32, 32))
     assert batch.input_ids.tolist() == [list(range(offset, offset + 8)) for _, offset in order.blocks(0, 32)]
@@ -181,7 +181,7 @@ def test_slow_reads_overlap_and_give_the_same_batches(monkeypatch):
         (lambda: os.truncate("train/checksums.xxh3", 4), r"checksums.xxh3 has 4 bytes instead of 8"),
         (lambda: os.truncate("train/manifest.json", 20), r"manifest.json can't be read"),
         (lambda: Path("train/manifest.json").unlink(), r"not a token store"),
-        (lambda: Path("train/manifest.json").write_text('{"format": 2}'), r"format 2.*Upgrade"),
+        (lambda: Path("train/manifest.json").write_text('{"format": 9}'), r"format 9.*Upgrade"),
     ],
 )
 def test_damage_is_named_on_opening(damage, message):

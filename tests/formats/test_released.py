@@ -1,6 +1,7 @@
 """What released versions did, and must still do. `recipe_losses.json` is from the first release. Each numbered folder
 is a half-done run and its token cache, as a release stored them, without the raw files. `1-adamw` was saved under
-ZeRO-2, by two processes."""
+ZeRO-2, by two processes. `2-overlapping` has its raw files, which today give other tokens: they have copies across the
+held-out split, a task's text, and a start token inside a document."""
 
 import json
 import shutil
@@ -9,7 +10,7 @@ from pkgutil import resolve_name
 
 import pytest
 
-from pipeline import generate, load_recipe, train
+from pipeline import UserError, generate, load_recipe, train
 from tests.runs_for_tests import curve, events, metrics, prose, train_here
 
 
@@ -21,6 +22,15 @@ def test_what_a_release_stored_resumes_with_the_losses_that_it_would_have_had(re
     assert events("start")[-1]["step"] == 5
     expected = json.loads(Path("losses.json").read_text())
     assert [line["loss"] for line in metrics()] == pytest.approx(expected, abs=1e-4)
+    if (file := Path("val_sources.json")).exists():
+        assert metrics()[-1]["val_sources"] == pytest.approx(json.loads(file.read_text()), abs=1e-4)
+
+
+def test_a_branch_of_a_released_run_is_checked_against_what_that_trained_on(tmp_path):
+    shutil.copytree(Path(__file__).with_name("2-overlapping"), tmp_path, dirs_exist_ok=True)
+    recipe = load_recipe("recipe.yaml", ["run_dir=branch", "train.branch_from=run"])
+    with pytest.raises(UserError, match="has trained on all the text that is now held out"):
+        train(recipe)
 
 
 RECIPE_LOSSES = json.loads((Path(__file__).parent / "recipe_losses.json").read_text())

@@ -75,6 +75,8 @@ SAVED = {
     "array.jsonl": json.dumps(RECORDS).encode(),
     "indented.json": codecs.BOM_UTF8 + json.dumps(RECORDS, indent=2).replace("\n", "\r\n").encode(),
     "objects.json": "\n".join(json.dumps(record, indent=1) for record in RECORDS).encode(),
+    "pandas.json": json.dumps({"id": dict(enumerate(range(len(TEXTS)))), "text": dict(enumerate(TEXTS))}).encode(),
+    "pandas-indented.json": json.dumps({"text": dict(enumerate(TEXTS))}, indent=2).encode(),
     "strings.json": json.dumps(TEXTS).encode(),
     "varying.jsonl": "\n".join(
         json.dumps({"meta": [1, "a", float("nan"), {"b": 10**30}][i % 4], f"c{i}": None, "text": text})
@@ -228,6 +230,8 @@ def test_a_json_array_is_read_through_a_buffer_of_any_size(monkeypatch, texts, b
         ("a.json", b'[\n{"text": "a"},\n{"text": oops}\n]', r"a.json, line 3: .*not valid JSON"),
         ("a.json", b'[\n{"text": "a"}', r"a.json, line 2: the array breaks off"),
         ("a.json", b'[\n{"text": "caf\xe9"}]', r"a.json, line 2: .*encoding"),
+        ("a.json", b'{"text": {"ann": "a", "bo": "b"}}', r'pandas.*orient="records"'),
+        ("a.jsonl", b'{"messages": []}\n', r"no field 'text'.*format: chat"),
         ("a.txt", b"one\ntwo\ncaf\xe9\n", r"a.txt, line 3: .*not utf-8.*encoding"),
         ("a.txt", "one".encode("utf-16"), r"a.txt, line 1: .*utf-16"),
         ("a.csv", b"id,text\n1,a\n2,b, c\n", r"a.csv, line 3: .*3 fields.*has 2"),

@@ -10,13 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.data.corpus import missing, prepare
+from pipeline.data.corpus import Context, missing, prepare
 from pipeline.errors import UserError
 from pipeline.ingest.documents import read_documents
 from pipeline.recipe.schema import Source
 from tests.data.corpora import as_tar, as_zip, jsonl, prepared, sentences, settings, texts_in, write
 
 TEXTS = sentences(50)
+RESUMING = Context(resumes=True)
 PROSE = "\n".join(TEXTS).encode()
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"5e" * 32 + b"\nsize %d\n"
 MISTAKEN = {
@@ -180,8 +181,8 @@ def test_a_run_from_an_earlier_release_keeps_its_store(files):
         write(f"corpus/{name}", content)
     record = as_released(data := settings("corpus"))
     for _ in range(2):  # Each resume writes the record anew.
-        assert missing(data, record) == []
-        corpus = prepare(data, record)
+        assert missing(data, record, RESUMING) == []
+        corpus = prepare(data, record, RESUMING)
         assert sorted(texts_in(corpus.sources[0].train.path)) == sorted(map(bytes.decode, files.values()))
         record = corpus.record()
 
@@ -190,21 +191,29 @@ def test_a_run_from_an_earlier_release_keeps_the_headers_of_its_archive():
     path = Path(write("corpus/a.txt", archive := as_tar({"a.txt": PROSE})))
     record = as_released(data := settings("corpus"))
     path.rename("corpus/a.tar")
-    assert texts_in(prepare(data, record).sources[0].train.path) == [archive.decode()]
+    assert texts_in(prepare(data, record, RESUMING).sources[0].train.path) == [archive.decode()]
 
 
-def test_files_that_were_edited_since_an_earlier_release_still_decide():
+def test_a_branch_reads_the_files_as_they_are_now():
     write("corpus/a.txt", b"before")
     record = as_released(data := settings("corpus"))
     write("corpus/a.txt", b"after")
     assert texts_in(prepare(data, record).sources[0].train.path) == ["after"]
 
 
-@pytest.mark.parametrize(("name", "again"), [("a.txt", True), ("a.jsonl", False)])
-def test_only_what_an_earlier_release_may_have_misread_is_read_again(name, again, capsys):
-    first = prepared(write(name, b'"text"'))
-    (entry,) = Path("cache/index").iterdir()
-    entry.write_text(json.dumps({"store": first.outcome.store}))
+@pytest.mark.parametrize(
+    ("entry", "options", "again"),
+    [
+        ({}, {}, True),
+        ({"reading": 2}, {}, False),
+        ({"reading": 2, "held_out_copies": 1}, {}, True),
+        ({"reading": 2}, {"parse_special_tokens": True}, True),
+    ],
+)
+def test_only_what_an_earlier_release_may_have_misread_is_read_again(entry, options, again, capsys):
+    first = prepared(write("a.txt", b"text"), **options)
+    (file,) = Path("cache/index").iterdir()
+    file.write_text(json.dumps({"store": first.outcome.store} | entry))
     capsys.readouterr()
-    assert prepared(name).train.path == first.train.path
+    assert prepared("a.txt", **options).train.path == first.train.path
     assert ("tokenizing" in capsys.readouterr().err) == again

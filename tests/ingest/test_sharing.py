@@ -106,7 +106,7 @@ def test_a_second_job_does_the_rest_and_waits_for_the_first(corpus):
     first.send_signal(signal.SIGSTOP)
     try:
         with pytest.raises(UserError, match="is being prepared"):
-            clear(Cache())
+            clear(Cache(), {})
         second = start_prepare()
         while len(shards()) < 5:
             assert second.poll() is None

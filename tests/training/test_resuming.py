@@ -113,12 +113,15 @@ def test_a_run_killed_while_exporting_finishes_without_training_again():
     assert train_here().summary == summary and len(events("start")) == 1 and Path("run/model/config.json").exists()
 
 
-def test_eval_and_generate_work_on_an_unfinished_run(reference):
-    train_here("train.stop_at_step=20", "train.steps=20", "run_dir=done")
-    shutil.rmtree("done/model")
+def test_eval_and_generate_work_on_an_unfinished_run():
+    train_here("train.stop_at_step=8")
+    train_here("checkpoint.keep_every_steps=8", "run_dir=done")
+    assert status()["state"] == "stopped" and not Path("run/model").exists()
     Path("text.txt").write_text("the cat sat on the mat")
-    assert evaluate("done", ["text.txt"]).loss == pytest.approx(evaluate(reference, ["text.txt"]).loss)
-    assert generate("done", "the", temperature=0).text == generate(reference, "the", temperature=0).text
+    models = "run", "done/checkpoints/step-8", "done"
+    stopped, same_step, finished = (evaluate(model, ["text.txt"]).loss for model in models)
+    assert stopped == same_step > finished + 0.1
+    assert generate("run", "the", temperature=0).text == generate(models[1], "the", temperature=0).text
 
 
 @pytest.mark.parametrize(
@@ -195,13 +198,6 @@ def test_a_source_that_a_branch_left_out_goes_on_where_it_was_when_it_returns():
         train_here("run_dir=second", "train.branch_from=first", "data.sources=other.txt", f"train.stop_at_step={stop}")
     train_here("train.branch_from=second", "train.stop_at_step=6")
     assert Checkpoint(Path("run/checkpoints/step-6")).manifest.state.data.blocks_used == [(3 + 1) * 8]
-
-
-@pytest.mark.parametrize(("share", "warned"), [(0.02, False), (0.1, True)])
-def test_a_branch_that_holds_out_other_text_is_warned(share, warned, capsys):
-    train_here("run_dir=parent", "train.stop_at_step=2")
-    train_here("train.branch_from=parent", f"data.validation={share}", "train.stop_at_step=3")
-    assert ("may have trained on what is now held out" in capsys.readouterr().err) == warned
 
 
 @pytest.mark.parametrize(

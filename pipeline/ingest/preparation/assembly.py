@@ -8,13 +8,14 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from pipeline.data.store import HEADER_BYTES, ShardWriter, TokenStream, write_manifest
+from pipeline.data import marks
+from pipeline.data.store import HEADER_BYTES, Marking, ShardWriter, TokenStream, write_manifest
 from pipeline.errors import RunFailed
 from pipeline.ingest.cache import exists
 from pipeline.ingest.preparation import holdout
@@ -38,6 +39,12 @@ class Selection:
     duplicates: int
     cut: int | None
     """The tokens to train on, if the split is by position. None if it is by hash."""
+    held_out_copies: int = 0
+
+    @property
+    def marking(self) -> Marking | None:
+        masked = any(piece.masked for piece in self.pieces)
+        return Marking(masked) if any(piece.marked for piece in self.pieces) else None
 
 
 def select(task: Task, pieces: list[Piece]) -> Selection:
@@ -64,9 +71,30 @@ def select(task: Task, pieces: list[Piece]) -> Selection:
         for split, chosen in enumerate((documents[~held_out], documents[held_out])):
             totals[:, split] += [len(chosen), int(chosen["tokens"].sum()), int(chosen["text_bytes"].sum())]
     documents_by_split, tokens_by_split, text_bytes = totals.tolist()
-    by_hash = holdout.hash_split_works(documents_by_split, task.share)
-    cut = None if by_hash else holdout.position_cut(sum(tokens_by_split), task.share)
-    return Selection(pieces, kept, documents_by_split, tokens_by_split, text_bytes, duplicates, cut)
+    selection = Selection(pieces, kept, documents_by_split, tokens_by_split, text_bytes, duplicates, None)
+    by_hash = holdout.hash_split_works(documents_by_split, task.share) or not sum(documents_by_split)
+    return selection if by_hash else _split_by_position(task, selection)
+
+
+def _split_by_position(task: Task, selection: Selection) -> Selection:
+    """Hold out the end, and drop the earlier copies of the documents that it has, whole or in part."""
+    documents = _kept_documents(task, selection)
+    ends = np.cumsum(documents["tokens"], dtype=np.int64)
+    cut = holdout.position_cut(int(ends[-1]), task.share)
+    if selection.marking and selection.marking.masked:  # An answer stays with its question.
+        cut = int(ends[max(0, ends.searchsorted(cut, "right") - 1)])
+    hashes, held_out = documents["hash"]["high"], ends > cut
+    is_copy = np.isin(hashes, hashes[held_out]) & ~held_out
+    kept, seen = [], 0
+    for piece, mask in zip(selection.pieces, selection.kept, strict=True):
+        stays = np.ones(sum(piece.documents), bool) if mask is None else mask.copy()
+        places = np.flatnonzero(stays)
+        stays[places] = ~is_copy[seen : seen + len(places)]
+        kept.append(stays)
+        seen += len(places)
+    dropped = int(documents["tokens"][is_copy].sum())
+    tokens = [cut - dropped, int(ends[-1]) - cut]
+    return replace(selection, kept=[*kept], tokens=tokens, cut=tokens[0], held_out_copies=int(is_copy.sum()))
 
 
 def _first_copies(task: Task, pieces: list[Piece]) -> list[np.ndarray]:
@@ -91,27 +119,29 @@ def assemble(task: Task, selection: Selection, draft: Path) -> list[str]:
     splits = SPLITS if task.share else SPLITS[:1]
     for split in splits:
         (draft / split).mkdir(exist_ok=True)
-    cut = selection.cut
+    cut, marking = selection.cut, selection.marking
+    dtype = marks.DTYPE if marking else task.dtype
     position = 0
     for number, (piece, kept) in enumerate(zip(selection.pieces, selection.kept, strict=True)):
         moves = [(task.folder / piece.name / f"{split}.npy", draft / split / f"{number:06}.npy") for split in splits]
-        if cut is None and kept is None:
+        if cut is None and kept is None and piece.marked == bool(marking):
             for (source, target), tokens in zip(moves, piece.tokens, strict=False):
                 if tokens and exists(source):
                     source.rename(target)
-            continue
-        documents = piece.document_list(task.folder)
-        kept = np.ones(len(documents), bool) if kept is None else kept
-        if exists(moves[0][0]):
-            _rewrite(task, documents, kept, moves, None if cut is None else cut - position)
-        position += int(documents["tokens"][kept].sum())
+        elif exists(moves[0][0]):
+            chunks = _kept_tokens(task, piece, kept, [source for source, _ in moves])
+            if marking and not piece.marked:
+                chunks = ((split, marks.marked(ids, task.tokenizer.start_id)) for split, ids in chunks)
+            _rewrite(task, chunks, dtype, moves, None if cut is None else cut - position)
+        if cut is not None:
+            position += int(piece.document_list(task.folder)["tokens"][kept].sum())
 
     documents_by_split, text_bytes = selection.documents, selection.text_bytes
     if cut is not None:
-        write_manifest(draft / "validation", task.dtype, 0, 0)  # So that its first tokens can be read.
+        write_manifest(draft / "validation", dtype, 0, 0, marking)  # So that its first tokens can be read.
         documents_by_split, text_bytes = _count_by_position(task, selection, cut, TokenStream(draft / "validation"))
     digests = [
-        write_manifest(draft / split, task.dtype, documents_by_split[index], text_bytes[index])
+        write_manifest(draft / split, dtype, documents_by_split[index], text_bytes[index], marking)
         for index, split in enumerate(splits)
     ]
     if sum(len(TokenStream(draft / split)) for split in splits) != sum(selection.tokens):
@@ -120,13 +150,17 @@ def assemble(task: Task, selection: Selection, draft: Path) -> list[str]:
 
 
 def _rewrite(
-    task: Task, documents: np.ndarray, kept: np.ndarray, moves: list[tuple[Path, Path]], cut: int | None
+    task: Task,
+    chunks: Iterator[tuple[int, np.ndarray]],
+    dtype: np.dtype,
+    moves: list[tuple[Path, Path]],
+    cut: int | None,
 ) -> None:
     """Copy a piece's kept documents to their own split, or if there is a `cut`, to the side of it that they are on."""
     drafts = [task.folder / f".shard.{uuid.uuid4().hex[:8]}" for _ in moves]
     with ExitStack() as stack:
-        shards = [stack.enter_context(ShardWriter(path, task.dtype)) for path in drafts]
-        for split, tokens in _kept_tokens(task, documents, kept, [source for source, _ in moves]):
+        shards = [stack.enter_context(ShardWriter(path, dtype)) for path in drafts]
+        for split, tokens in chunks:
             if cut is None:
                 shards[split].write(tokens)
             else:
@@ -143,24 +177,27 @@ def _rewrite(
 
 
 def _kept_tokens(
-    task: Task, documents: np.ndarray, kept: np.ndarray, sources: list[Path]
+    task: Task, piece: Piece, kept: np.ndarray | None, sources: list[Path]
 ) -> Iterator[tuple[int, np.ndarray]]:
     """The kept documents' tokens in input order, each array with the split that its hash gave it."""
-    held_out = holdout.is_held_out(documents["hash"], task.share)
-    run_starts = np.flatnonzero(np.diff(2 * kept + held_out, prepend=-1))
-    run_tokens = np.add.reduceat(documents["tokens"], run_starts, dtype=np.int64)
-    width = task.dtype.itemsize
+    runs = [(split, True, tokens) for split, tokens in enumerate(piece.tokens[: len(sources)])]
+    if kept is not None:
+        documents = piece.document_list(task.folder)
+        held_out = holdout.is_held_out(documents["hash"], task.share)
+        firsts = np.flatnonzero(np.diff(2 * kept + held_out, prepend=-1))
+        lengths = np.add.reduceat(documents["tokens"], firsts, dtype=np.int64)
+        runs = list(zip(held_out[firsts].tolist(), kept[firsts].tolist(), lengths.tolist(), strict=True))
+    dtype = marks.DTYPE if piece.marked else task.dtype
     with ExitStack() as stack:
         files = [stack.enter_context(path.open("rb")) for path in sources]
         for file in files:
             file.seek(HEADER_BYTES)
-        for first, tokens in zip(run_starts.tolist(), run_tokens.tolist(), strict=True):
-            split = int(held_out[first])
-            if not kept[first]:
-                files[split].seek(tokens * width, os.SEEK_CUR)
+        for split, stays, tokens in runs:
+            if not stays:
+                files[split].seek(tokens * dtype.itemsize, os.SEEK_CUR)
                 continue
             for done in range(0, tokens, _COPY_TOKENS):
-                yield split, np.frombuffer(files[split].read(min(_COPY_TOKENS, tokens - done) * width), task.dtype)
+                yield split, np.frombuffer(files[split].read(min(_COPY_TOKENS, tokens - done) * dtype.itemsize), dtype)
 
 
 def _count_by_position(
@@ -177,17 +214,7 @@ def _count_by_position(
     held_bytes = min(max(tail_bytes, tail > 0), int(documents["text_bytes"][last])) + int(
         documents["text_bytes"][last + 1 :].sum()
     )
-    return [last + 1, len(documents) - last - 1], [sum(selection.text_bytes) - held_bytes, held_bytes]
-
-
-def count_held_out_copies(task: Task, selection: Selection) -> int:
-    """Documents that a split by position holds out, whole or in part, and whose equal it trains on."""
-    if selection.cut is None:
-        return 0
-    documents = _kept_documents(task, selection)
-    held_out = np.cumsum(documents["tokens"], dtype=np.int64) > selection.cut
-    hashes = documents["hash"]["high"]
-    return int(np.isin(hashes[held_out], hashes[~held_out]).sum())
+    return [last + 1, len(documents) - last - 1], [int(documents["text_bytes"].sum()) - held_bytes, held_bytes]
 
 
 def _kept_documents(task: Task, selection: Selection) -> np.ndarray:

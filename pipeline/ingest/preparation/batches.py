@@ -1,7 +1,7 @@
 """From a part's rows to tokens, a batch at a time."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -11,13 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.data import marks
 from pipeline.errors import UserError
 from pipeline.ingest.coverage import Coverage
 from pipeline.ingest.preparation import holdout, ready_ids
 from pipeline.ingest.preparation.contamination import Benchmarks
 from pipeline.ingest.preparation.encoder import Encoder, Engine
+from pipeline.ingest.preparation.examples import Example, as_example
 from pipeline.ingest.preparation.parts import Part
 from pipeline.ingest.readers import BrokenRow, Row, SpanReader
+from pipeline.ingest.readers.rows import Conversation, LabelledIds
 from pipeline.ingest.screening import Findings
 from pipeline.ingest.tokenizer import Tokenizer
 from pipeline.recipe.schema import Source
@@ -42,6 +45,7 @@ class Task:
     dedup: bool
     benchmarks: Benchmarks | None
     piece_bytes: int
+    block_size: int
 
 
 @dataclass
@@ -58,6 +62,8 @@ class Batch:
     findings: Findings = field(default_factory=Findings)
     documents: np.ndarray = field(default_factory=lambda: np.empty(0, DOCUMENT))
     tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
+    marked: bool = False
+    masked: bool = False
 
 
 def tokenized_batches(
@@ -65,7 +71,6 @@ def tokenized_batches(
 ) -> Generator[Batch, None, None]:
     """Those after the first `skip` rows. Given threads, the next batch is read while this one is tokenized."""
     is_ids = task.source.format == "tokens"
-    finish: Callable[..., Batch] = _take_ids if is_ids else _tokenize
     # gigatoken has threads of its own, but gives each no less than a megabyte or so of a batch.
     at_once, scale = (min(encoder.threads, _MOST_COPIERS), 1) if is_ids else (1, 2 * encoder.threads - 1)
     pending: deque[Future[Batch]] = deque()
@@ -73,9 +78,9 @@ def tokenized_batches(
     with closing(batches), ThreadPoolExecutor(at_once) as pool:
         for batch, rows in batches:
             if encoder.threads == 1:
-                yield finish(batch, rows, task, encoder)
+                yield _finish(batch, rows, task, encoder)
                 continue
-            pending.append(pool.submit(finish, batch, rows, task, encoder))
+            pending.append(pool.submit(_finish, batch, rows, task, encoder))
             if len(pending) > at_once + 1:
                 yield pending.popleft().result()
         yield from map(Future.result, pending)
@@ -107,18 +112,21 @@ def _read(
                 return
 
 
-def _take(rows: Iterator[Row], batch: Batch, task: Task, batch_rows: int, batch_bytes: int) -> list[Any]:
+def _take(rows: Iterator[Any], batch: Batch, task: Task, batch_rows: int, batch_bytes: int) -> list[Any]:
     """A batch's worth of rows to tokenize. The others are counted."""
     usable, size = [], 0
     try:
         for row in islice(rows, batch_rows):
+            if is_example := isinstance(row, Conversation | LabelledIds):
+                row = as_example(row, task.tokenizer, task.block_size)
             if isinstance(row, BrokenRow):
                 if not task.source.skip_bad_rows:
                     raise row.error()
                 batch.broken.append(row)
             elif len(row):
                 usable.append(row)
-                if (size := size + (len(row) if isinstance(row, bytes) else batch_bytes)) >= batch_bytes:
+                size += len(row) if isinstance(row, bytes) else len(row.content) if is_example else batch_bytes
+                if size >= batch_bytes:
                     break
             else:
                 batch.empty += 1
@@ -129,39 +137,71 @@ def _take(rows: Iterator[Row], batch: Batch, task: Task, batch_rows: int, batch_
     return usable
 
 
-def _tokenize(batch: Batch, texts: list[bytes], task: Task, encoder: Encoder) -> Batch:
+def _finish(batch: Batch, rows: list[Any], task: Task, encoder: Encoder) -> Batch:
+    if rows and isinstance(rows[0], bytes):
+        _tokenize(batch, rows, task, encoder)
+    elif rows and isinstance(rows[0], np.ndarray):  # A block of ids ends its batch.
+        _take_ids(batch, rows[0], task)
+    elif rows:
+        if isinstance(ids := rows[-1], np.ndarray):  # Some of the source's rows have no labels.
+            documents = np.split(ids, ready_ids.document_starts(ids, task.tokenizer)[1:])
+            rows[-1:] = [Example(marks.marked(d, task.tokenizer.start_id), d.tobytes(), None, False) for d in documents]
+        _take_examples(batch, rows, task)
+    return batch
+
+
+def _tokenize(batch: Batch, texts: list[bytes], task: Task, encoder: Encoder) -> None:
     if task.benchmarks is not None:
         clean = [text for text in texts if not task.benchmarks.overlap(text)]
         batch.contaminated, texts = len(texts) - len(clean), clean
-    if texts:
-        encoded, start = encoder.encode(texts), np.array([task.tokenizer.start_id], task.dtype)
-        batch.documents = np.empty(len(texts), DOCUMENT)
-        batch.documents["hash"] = holdout.content_hashes(texts)
-        batch.documents["tokens"] = [len(ids) + 1 for ids in encoded]
-        # At least 1, so that bits per byte is defined however much is lost.
-        batch.documents["text_bytes"] = np.maximum(1, task.coverage.examine(texts, encoded, batch.findings))
-        arrays = [array for ids in encoded for array in (start, ids)]
-        batch.tokens = np.concatenate(arrays, dtype=task.dtype, casting="unsafe")
-    return batch
+    if not texts:
+        return
+    tokenizer, encoded = task.tokenizer, encoder.encode(texts)
+    start = np.array([tokenizer.start_id], task.dtype)
+    ends = [] if tokenizer.end_id is None else [np.array([tokenizer.end_id], task.dtype)]
+    batch.documents = np.empty(len(texts), DOCUMENT)
+    batch.documents["hash"] = holdout.content_hashes(texts)
+    batch.documents["tokens"] = lengths = [1 + len(ids) + len(ends) for ids in encoded]
+    # At least 1, so that bits per byte is defined however much is lost.
+    batch.documents["text_bytes"] = np.maximum(1, task.coverage.examine(texts, encoded, batch.findings))
+    arrays = [array for ids in encoded for array in (start, ids, *ends)]
+    batch.tokens = np.concatenate(arrays, dtype=task.dtype, casting="unsafe")
+    if np.count_nonzero(batch.tokens == tokenizer.start_id) > len(texts):  # It stands inside a document too.
+        batch.tokens, batch.marked = batch.tokens.astype(marks.DTYPE), True
+        batch.tokens[np.cumsum(lengths) - lengths] |= marks.START
 
 
-def _take_ids(batch: Batch, blocks: list[np.ndarray], task: Task, encoder: Encoder) -> Batch:
+def _take_examples(batch: Batch, examples: list[Example], task: Task) -> None:
+    if task.benchmarks is not None:
+        texts = (each.text or task.tokenizer.backend.decode((each.tokens & marks.ID).tolist()) for each in examples)
+        clean = [each for each, text in zip(examples, texts, strict=True) if not task.benchmarks.overlap(text.encode())]
+        batch.contaminated, examples = len(examples) - len(clean), clean
+    if not examples:
+        return
+    batch.marked, batch.masked = True, any(each.masked for each in examples)
+    batch.tokens = np.concatenate([each.tokens for each in examples])
+    batch.documents = np.empty(len(examples), DOCUMENT)
+    batch.documents["hash"] = holdout.content_hashes([each.content for each in examples])
+    batch.documents["tokens"] = lengths = [len(each.tokens) for each in examples]
+    sizes = marks.labelled_bytes(batch.tokens, task.tokenizer.token_bytes)
+    batch.documents["text_bytes"] = np.maximum(1, np.add.reduceat(sizes, np.cumsum(lengths) - lengths))
+
+
+def _take_ids(batch: Batch, ids: np.ndarray, task: Task) -> None:
     """With no text to hash, a document's ids decide whether it is held out or a duplicate."""
-    for ids in blocks:  # There is one at most.
-        starts = ready_ids.document_starts(ids, task.tokenizer)
-        batch.findings.note("tokens read", 0, len(ids))
-        batch.findings.note("start tokens", len(starts) - int(ids[0] != task.tokenizer.start_id))
-        batch.findings.note("repeated ids", 0, ready_ids.repeated(ids))
-        batch.tokens, batch.documents = ids, np.zeros(len(starts), DOCUMENT)
-        batch.documents["tokens"] = np.diff(starts, append=len(ids))
-        sizes = task.tokenizer.token_bytes.take(ids, mode="wrap")  # which doesn't check them again
-        batch.documents["text_bytes"] = np.add.reduceat(sizes, starts, dtype=sizes.dtype)
-        view: Any = ids.data
-        documents = [view[start:stop] for start, stop in pairwise([*starts.tolist(), len(ids)])]
-        batch.documents["hash"] = holdout.content_hashes(documents)
-        if task.benchmarks is not None:
-            texts = task.tokenizer.backend.decode_batch(list(map(list, documents)), skip_special_tokens=True)
-            clean = [not task.benchmarks.overlap(text.encode()) for text in texts]
-            batch.contaminated, batch.tokens = clean.count(False), ids[np.repeat(clean, batch.documents["tokens"])]
-            batch.documents = batch.documents[clean]
-    return batch
+    starts = ready_ids.document_starts(ids, task.tokenizer)
+    batch.findings.note("tokens read", 0, len(ids))
+    batch.findings.note("start tokens", len(starts) - int(ids[0] != task.tokenizer.start_id))
+    batch.findings.note("repeated ids", 0, ready_ids.repeated(ids))
+    batch.tokens, batch.documents = ids, np.zeros(len(starts), DOCUMENT)
+    batch.documents["tokens"] = np.diff(starts, append=len(ids))
+    sizes = task.tokenizer.token_bytes.take(ids, mode="wrap")  # which doesn't check them again
+    batch.documents["text_bytes"] = np.add.reduceat(sizes, starts, dtype=sizes.dtype)
+    view: Any = ids.data
+    documents = [view[start:stop] for start, stop in pairwise([*starts.tolist(), len(ids)])]
+    batch.documents["hash"] = holdout.content_hashes(documents)
+    if task.benchmarks is not None:
+        texts = task.tokenizer.backend.decode_batch(list(map(list, documents)), skip_special_tokens=True)
+        clean = [not task.benchmarks.overlap(text.encode()) for text in texts]
+        batch.contaminated, batch.tokens = clean.count(False), ids[np.repeat(clean, batch.documents["tokens"])]
+        batch.documents = batch.documents[clean]

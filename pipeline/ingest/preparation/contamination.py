@@ -2,14 +2,17 @@
 
 import re
 import string
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import repeat
+from itertools import chain, repeat
 
 import numpy as np
 import regex
 import xxhash
 
 RUN_WORDS = 13
+# A task's shorter example is looked for whole. Below this length it would be in much text by chance.
+FEWEST_WORDS = 4
 
 _PUNCTUATION = string.punctuation.encode()
 _SPACE = re.compile(rb"\s")
@@ -30,17 +33,25 @@ _WEIGHTS = np.array([pow(0x9E3779B97F4A7C15, position, 2**64) for position in ra
 class Benchmarks:
     """The hash of every run of words in some texts. Case, spacing and punctuation around a word are ignored."""
 
-    def __init__(self, texts: Iterable[bytes]) -> None:
-        self._runs = np.unique(np.concatenate([np.empty(0, np.uint64), *(r for t in texts for r in _runs(t))]))
+    def __init__(self, texts: Iterable[bytes], examples: Iterable[bytes] = ()) -> None:
+        runs = defaultdict(list)
+        for text, fewest in chain(zip(texts, repeat(RUN_WORDS)), zip(examples, repeat(FEWEST_WORDS))):
+            for words in _word_hashes(text):
+                if (length := min(len(words), RUN_WORDS)) >= fewest:
+                    runs[length].append(np.correlate(words, _WEIGHTS[:length]))
+        self._runs = {length: np.unique(np.concatenate(found)) for length, found in runs.items()}
 
     def __len__(self) -> int:
-        return len(self._runs)
+        return sum(map(len, self._runs.values()))
 
     def overlap(self, text: bytes) -> bool:
-        for runs in _runs(text) if len(self._runs) else ():
-            runs.sort()  # Neighbouring look-ups then touch the same memory.
-            if (self._runs.take(self._runs.searchsorted(runs), mode="clip") == runs).any():
-                return True
+        for words in _word_hashes(text) if self._runs else ():
+            for length, known in self._runs.items():
+                if len(words) >= length:
+                    runs = np.correlate(words, _WEIGHTS[:length])
+                    runs.sort()  # Neighbouring look-ups then touch the same memory.
+                    if (known.take(known.searchsorted(runs), mode="clip") == runs).any():
+                        return True
         return False
 
 
@@ -50,7 +61,8 @@ def _spaced(text: str) -> str:
     return " ".join(text.split())
 
 
-def _runs(text: bytes) -> Iterator[np.ndarray]:
+def _word_hashes(text: bytes) -> Iterator[np.ndarray]:
+    """A chunk at a time. Each begins with the last words of the one before, so that no run is missed."""
     words: list[bytes] = []
     start = 0
     while start < len(text):
@@ -59,7 +71,7 @@ def _runs(text: bytes) -> Iterator[np.ndarray]:
         chunk = text[start:stop]
         chunk = chunk.lower() if chunk.isascii() else _spaced(chunk.decode().lower()).encode()
         words = words[1 - RUN_WORDS :] + chunk.split()
-        if len(words) >= RUN_WORDS:
+        if len(words) >= RUN_WORDS or stop == len(text):
             bare = map(bytes.strip, words, repeat(_PUNCTUATION))
-            yield np.correlate(np.fromiter(map(xxhash.xxh3_64_intdigest, bare), np.uint64, len(words)), _WEIGHTS)
+            yield np.fromiter(map(xxhash.xxh3_64_intdigest, bare), np.uint64, len(words))
         start = stop

@@ -1,4 +1,4 @@
-"""Which documents are held out. This is part of the store's format: changing it needs a new `store.FORMAT`."""
+"""Which documents are held out. This is part of the store's format: changing it needs a new `READING`."""
 
 from fractions import Fraction
 

@@ -14,12 +14,12 @@ from pipeline.data import store
 from pipeline.errors import RunFailed, UserError
 from pipeline.ingest.cache import READING, Cache, Prepared, discard, exists, key_of, publish
 from pipeline.ingest.coverage import Coverage
-from pipeline.ingest.documents import read_head, read_utf8, screen
-from pipeline.ingest.files import ARCHIVES, InputFile
+from pipeline.ingest.documents import read_head, read_utf8
+from pipeline.ingest.files import InputFile
 from pipeline.ingest.inputs import Input
-from pipeline.ingest.preparation.assembly import assemble, count_held_out_copies, select
+from pipeline.ingest.preparation.assembly import assemble, select
 from pipeline.ingest.preparation.batches import Task
-from pipeline.ingest.preparation.contamination import RUN_WORDS, Benchmarks
+from pipeline.ingest.preparation.contamination import Benchmarks
 from pipeline.ingest.preparation.encoder import Trial, try_engines
 from pipeline.ingest.preparation.parts import part_bytes, plan_parts
 from pipeline.ingest.preparation.pieces import Piece
@@ -32,7 +32,6 @@ from pipeline.storage import sync, write_json
 
 _SAMPLE_BYTES = 100_000
 _STALE_SECONDS = 70  # NFS may show a folder as it was up to a minute ago.
-_RECORDS = ("json", "jsonl", "parquet", "arrow")
 _QUICK_ASSEMBLY_BYTES = 10**9
 # Bytes of text in a byte of file, for the estimate of disk space.
 _COMPRESSED_RATIO = 3.0
@@ -48,11 +47,22 @@ class Job:
     share: float
     dedup: bool
     benchmarks: tuple[Input, ...]
+    tasks: tuple[Input, ...]
+    """Benchmarks whose documents are a task's examples."""
+    block_size: int
 
     @cached_property
     def _settings(self) -> list:
-        benchmarks = [benchmark.key for benchmark in self.benchmarks]
-        return [store.FORMAT, self.input.reading, self.tokenizer.digest, float(self.share), self.dedup, benchmarks]
+        tokenizer, benchmarks = self.tokenizer, [found.key for found in (*self.tasks, *self.benchmarks)]
+        settings = [store.PLAIN_FORMAT, self.input.reading, tokenizer.digest, float(self.share), self.dedup, benchmarks]
+        if self.input.source.format == "chat":
+            settings.append(tokenizer.config)  # The template, and the tokens that it names.
+        return [*settings, self.block_size] if self._may_have_masks else settings
+
+    @property
+    def _may_have_masks(self) -> bool:
+        kind, files = self.input.source.format, self.input.files
+        return kind == "chat" or (kind == "tokens" and any(file.format != "tokens" for file in files))
 
     @cached_property
     def _key(self) -> str:
@@ -64,42 +74,24 @@ class Job:
         return self.cache.work / f"{key_of([READING, self._settings, self.input.files[0].location])}-{self._key}"
 
     def result(self) -> Prepared | None:
-        """One from an earlier reading serves only for records, which were never taken for something else."""
         found = self.cache.prepared(self._key)
-        if found and found.reading < READING:
-            source, in_records = self.input.source, all(file.format in _RECORDS for file in self.input.files)
-            if self._tokenizing_has_changed or not in_records or source.delimiter or source.split_on != "file":
-                return None
-        return found
+        return found if found and self.reads_as(found) else None
 
-    def supersedes(self, earlier: Prepared) -> bool:
-        """For a store from an earlier reading: whether only a change to the files could now lead to other tokens."""
-        if (found := self.cache.prepared(self._key)) and found.store == earlier.store:
-            return False
-        try:
-            findings = screen(self.input.source, self.input.files)
-        except UserError:
-            return False
-        read_otherwise = any(file.format in ("csv", *ARCHIVES) for file in self.input.files)
-        return not (findings.mistaken or read_otherwise or self._tokenizing_has_changed)
-
-    @cached_property
-    def _tokenizing_has_changed(self) -> bool:
-        """Since the first reading, which had other rules for words, for NFC and for text that is lost."""
-        return bool(self.benchmarks or self.tokenizer.normalizer or not Coverage(self.tokenizer).lossless)
+    def reads_as(self, earlier: Prepared) -> bool:
+        """Whether the rules by which that store was made give, for this source, what today's do."""
+        if earlier.reading != 2:
+            return earlier.reading == READING
+        start = self.tokenizer.start_token
+        starts_inside = self.tokenizer.start_id in self.tokenizer.encode(f"a{start} {start}")
+        return not (starts_inside or earlier.held_out_copies or self.tasks or self._may_have_masks)
 
     def run(self) -> Prepared:
         """Do this process's share of what is left, and wait for the rest."""
         try:
             if self.result() is None:
-                with self._joined():
+                with self.cache.reporting_no_room(), self._joined():
                     self._work()
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise RunFailed(
-                    f"There is no room left in {self.cache.root}. Free some (see `pipeline cache`) and run again to "
-                    "carry on, or set data.cache_dir to a larger disk."
-                ) from None
             # Another process may have finished, and cleared the folder away.
             gone = error.errno in (errno.ENOENT, errno.ESTALE) and str(self.cache.root) in str(error.filename)
             if not (self._result_once_visible() if gone else self.result()):
@@ -154,7 +146,9 @@ class Job:
             return
         source, files = self.input.source, self.input.files
         trial = Trial("tokenizers", "", tokens_per_byte=1 / 2)
-        if source.format != "tokens":
+        if source.format == "chat":
+            trial = Trial("tokenizers", "the chat template", tokens_per_byte=1 / 2)
+        elif source.format != "tokens":
             sample = read_head(source.model_copy(update={"skip_bad_rows": True}), files, self._sample_bytes)
             trial = try_engines(self.tokenizer, list(sample))
         task = Task(
@@ -169,6 +163,7 @@ class Job:
             benchmarks=self._read_benchmarks(),
             # Only a file that can't be split fills more than one piece. Downloads fail more, so they save more often.
             piece_bytes=part_bytes(files) * (1 if files[0].is_remote else 4),
+            block_size=self.block_size,
         )
         self._announce(task, trial)
         pieces = Scheduler(task, plan_parts(files, source), self.name).run()
@@ -182,13 +177,15 @@ class Job:
         return min(_SAMPLE_BYTES, self.input.source.max_tokens or _SAMPLE_BYTES)
 
     def _read_benchmarks(self) -> Benchmarks | None:
-        if not self.benchmarks:
+        if not (self.benchmarks or self.tasks):
             return None
-        found = Benchmarks(
-            text for entry in self.benchmarks for text in read_utf8(entry.source, entry.files, warn=True)
+        texts, examples = (
+            (text for entry in inputs for text in read_utf8(entry.source, entry.files, warn=True))
+            for inputs in (self.benchmarks, self.tasks)
         )
+        found = Benchmarks(texts, examples)
         if not len(found):
-            say(f"No document in data.decontaminate has {RUN_WORDS} words, so it drops nothing.")
+            say("The texts to decontaminate against are all too short to look for, so nothing is dropped.")
         return found
 
     def _announce(self, task: Task, trial: Trial) -> None:
@@ -199,13 +196,13 @@ class Job:
         formats = ", ".join(sorted({file.format for file in files}))
         verb, means = ("tokenizing", f" with {trial.description}") if trial.description else ("copying the ids of", "")
         say(
-            f"{self.name}: {verb} {len(files):,} file{'s' * (len(files) > 1)} "
+            f"{self.name}: {verb} {len(files):,} {'files' if len(files) > 1 else 'file'} "
             f"({formats}; {size(sum(file.size for file in files))}){means}. "
             f"This needs about {size(needed)} of disk in {self.cache.root}, "
-            f"which has {'only ' * (needed > free)}{size(free)} free."
+            f"which has {'only ' if needed > free else ''}{size(free)} free."
         )
         if finished := len(list(self._folder.glob("[!.]*/piece.json"))):
-            say(f"{self.name}: carrying on after {finished:,} finished shard{'s' * (finished > 1)}.")
+            say(f"{self.name}: carrying on after {finished:,} finished {'shards' if finished > 1 else 'shard'}.")
 
     def _finish(self, task: Task, pieces: list[Piece]) -> None:
         self.input.require_unchanged()
@@ -219,6 +216,11 @@ class Job:
         first = _broken_row(**first_broken) if first_broken else None
         if not sum(selection.documents):
             raise self._no_documents(counts, first)
+        if selection.cut == 0:
+            raise UserError(
+                f"Every document of {self.name} has a copy among those that are held out, so nothing is left to train "
+                "on. Add other text, or set data.dedup=true or data.validation=0."
+            )
 
         draft = self._folder / "store"
         draft.mkdir(exist_ok=True)
@@ -231,7 +233,7 @@ class Job:
         result = Prepared(
             store=key_of([self.tokenizer.digest, digests]),
             by_position=selection.cut is not None,
-            held_out_copies=count_held_out_copies(task, selection),
+            held_out_copies=selection.held_out_copies,
             duplicates=selection.duplicates,
             first_broken=first.description() if first else None,
             lost_bytes=findings["lost"].size,
@@ -245,7 +247,11 @@ class Job:
 
     def _no_documents(self, counts: dict[str, int], first: BrokenRow | None) -> UserError:
         found = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count) or "no rows"
-        remedy = first.description() if first else "Check its files and text_field, and data.decontaminate."
+        remedy = first.description() if first else "Check its files and text_field."
+        if counts["contaminated"]:
+            remedy = (
+                "Divide it into smaller documents with split_on, or keep the tasks' text with data.decontaminate=[]."
+            )
         return UserError(f"The source {self.name} has no documents to use ({found}). {remedy}")
 
 

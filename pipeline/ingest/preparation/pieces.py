@@ -2,9 +2,7 @@
 
 import json
 import shutil
-import time
 import uuid
-from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
@@ -14,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.data import marks
 from pipeline.data.store import ShardWriter
 from pipeline.errors import UserError
 from pipeline.ingest.cache import exists, publish
@@ -23,6 +22,7 @@ from pipeline.ingest.preparation.encoder import Encoder
 from pipeline.ingest.preparation.parts import Part
 from pipeline.ingest.remote import DownloadFailed
 from pipeline.ingest.screening import Findings, Tally
+from pipeline.retrying import attempts
 from pipeline.storage import sync, write_json
 
 SPLITS = ("train", "validation")
@@ -49,6 +49,8 @@ class Piece:
     broken: int = 0
     first_broken: dict[str, Any] | None = None
     findings: dict[str, Tally] = field(default_factory=dict)
+    marked: bool = False
+    masked: bool = False
 
     def document_list(self, folder: Path) -> np.ndarray:
         """The documents of both splits in input order. Kept only where assembly may need it."""
@@ -72,15 +74,16 @@ def _read_piece(path: Path) -> Piece:
 
 def tokenize_part(task: Task, part: Part, encoder: Encoder) -> Iterator[int]:
     """Write the pieces that are still missing, yielding now and then how many of the part's bytes have been read."""
-    failures: Counter[int] = Counter()  # By the number of pieces finished, so that progress earns new attempts.
-    while not is_complete(pieces := finished_pieces(task.folder, part)):
-        try:
-            yield from _carry_on(task, part, pieces, encoder)
-        except DownloadFailed:
-            if failures[len(pieces)] == len(RETRY_SECONDS):
-                raise
-            time.sleep(RETRY_SECONDS[failures[len(pieces)]])
-            failures[len(pieces)] += 1
+    while not is_complete(before := finished_pieces(task.folder, part)):
+        for is_last in attempts(RETRY_SECONDS):
+            try:
+                yield from _carry_on(task, part, finished_pieces(task.folder, part), encoder)
+            except DownloadFailed:
+                if len(finished_pieces(task.folder, part)) == len(before):  # Progress earns new attempts.
+                    if is_last:
+                        raise
+                    continue
+            break
 
 
 def _carry_on(task: Task, part: Part, pieces: list[Piece], encoder: Encoder) -> Iterator[int]:
@@ -117,6 +120,11 @@ def _fill(
         ShardWriter(draft / "validation.npy", task.dtype) as held,
     ):
         for batch in batches:
+            if batch.marked and not piece.marked:
+                train.mark(task.tokenizer.start_id)
+                held.mark(task.tokenizer.start_id)
+            elif piece.marked and not batch.marked:
+                batch.tokens = marks.marked(batch.tokens, task.tokenizer.start_id)
             listed.append(documents := batch.documents)
             held_out = holdout.is_held_out(documents["hash"], task.share)
             run_starts = np.flatnonzero(np.diff(held_out.astype(np.int8), prepend=-1))
@@ -141,6 +149,8 @@ def _fill(
 
 
 def _count_rows(piece: Piece, batch: Batch) -> None:
+    piece.marked |= batch.marked
+    piece.masked |= batch.masked
     piece.rows += batch.rows
     piece.empty += batch.empty
     piece.contaminated += batch.contaminated

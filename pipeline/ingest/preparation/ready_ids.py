@@ -20,7 +20,7 @@ def whole_documents(rows: Iterable[Row], location: str, tokenizer: Tokenizer) ->
         if not isinstance(row, np.ndarray):
             yield row
             continue
-        held.append(_checked(row, location, tokenizer))
+        held.append(checked(row, location, tokenizer))
         if (count := count + len(row)) >= _BLOCK_IDS:
             ids = np.concatenate(held)
             cut = _last_start(ids, tokenizer) or len(ids)
@@ -49,7 +49,7 @@ def repeated(ids: np.ndarray) -> int:
     return stride * int((samples == samples[:, :1]).all(axis=1).sum())
 
 
-def _checked(ids: np.ndarray, location: str, tokenizer: Tokenizer) -> np.ndarray:
+def checked(ids: np.ndarray, location: str, tokenizer: Tokenizer) -> np.ndarray:
     if len(ids) and not 0 <= ids.min() <= ids.max() < tokenizer.vocab_size:
         wrong = next(value for value in ids.tolist() if not 0 <= value < tokenizer.vocab_size)
         raise UserError(

@@ -7,11 +7,11 @@ from io import BufferedReader
 from pipeline.ingest import screening
 from pipeline.ingest.files import ARCHIVES, InputFile
 from pipeline.ingest.readers import archives, json_rows, tables, text, tokens
-from pipeline.ingest.readers.rows import HOW_TO_SKIP, BrokenRow, Row, Span
+from pipeline.ingest.readers.rows import HOW_TO_SKIP, BrokenRow, Conversation, Row, Span
 from pipeline.ingest.readers.streams import decompressed, open_raw, reporting_damage
 from pipeline.recipe.schema import Source
 
-__all__ = ["HOW_TO_SKIP", "BrokenRow", "Row", "Span", "SpanReader", "can_split"]
+__all__ = ["HOW_TO_SKIP", "BrokenRow", "Conversation", "Row", "Span", "SpanReader", "can_split"]
 
 _READERS = {
     "text": text.text_rows,

@@ -8,12 +8,21 @@ from itertools import takewhile
 from typing import Any
 
 import ijson
-import numpy as np
 import orjson
 
 from pipeline.errors import UserError
 from pipeline.ingest.files import InputFile
-from pipeline.ingest.readers.rows import MAX_DOCUMENT_BYTES, BrokenRow, Row, Span, no_field, too_large, wrong_encoding
+from pipeline.ingest.readers.conversations import conversation_row
+from pipeline.ingest.readers.rows import (
+    MAX_DOCUMENT_BYTES,
+    BrokenRow,
+    Row,
+    Span,
+    ids_row,
+    no_field,
+    too_large,
+    wrong_encoding,
+)
 from pipeline.ingest.readers.streams import BUFFER_BYTES, characters, numbered_lines
 from pipeline.recipe.schema import Source
 
@@ -39,10 +48,10 @@ def _line_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[R
     for number, line, _ in takewhile(lambda entry: entry[2], numbered_lines(stream, span, source)):
         try:
             try:
-                yield _row(orjson.loads(line), span, number, source)
+                yield from _rows(orjson.loads(line), span, number, source)
             except orjson.JSONDecodeError:  # Python's own parser reads what Python writes, such as NaN.
                 if line.strip():
-                    yield _row(json.loads(line.decode(), parse_constant=lambda _: None), span, number, source)
+                    yield from _rows(json.loads(line.decode(), parse_constant=lambda _: None), span, number, source)
         except UnicodeDecodeError:
             yield BrokenRow(span, number, wrong_encoding(source))
         except (ValueError, RecursionError) as error:
@@ -67,7 +76,8 @@ def _streamed_rows(stream: BufferedReader, span: Span, source: Source) -> Iterat
                 parser.send(data)
             if (unused_bytes := 0 if records else unused_bytes + len(data)) + len(rest) > MAX_DOCUMENT_BYTES:
                 raise too_large(span, number)
-            yield from (_row(record, span, number, source, _HALF_PAIR) for record in records)
+            for record in records:
+                yield from _rows(record, span, number, source, _HALF_PAIR)
             number, found = number + text.endswith("\n"), found or bool(records)
             records.clear()
         parser.close()
@@ -79,7 +89,26 @@ def _streamed_rows(stream: BufferedReader, span: Span, source: Source) -> Iterat
         raise UserError(f"{span.file.location} has no list of records at {source.records!r}. Check `records`.")
 
 
-def _row(record: Any, span: Span, number: int, source: Source, half_pair: str = "") -> Row:
+def _rows(record: Any, span: Span, number: int, source: Source, half_pair: str = "") -> list[Row]:
+    """A record's row, or those of a whole table as pandas writes it by default: each column's cells, by row number."""
+    row = _row(record, span, number, source, half_pair)
+    columns = list(record.values()) if isinstance(row, BrokenRow) and isinstance(record, dict) else []
+    if not columns or not all(
+        isinstance(cells, dict) and cells and cells.keys() == columns[0].keys() for cells in columns
+    ):
+        return [row]
+    if not all(map(str.isdecimal, columns[0])):
+        problem = 'each field holds an object. If pandas wrote this, use `to_json(orient="records", lines=True)`'
+        return [BrokenRow(span, number, f"{problem}. Otherwise set text_field to a path such as article.body")]
+    table = ({name: cells[index] for name, cells in record.items()} for index in columns[0])
+    return [_row(each, span, number, source, half_pair) for each in table]
+
+
+def _row(record: Any, span: Span, number: int, source: Source, half_pair: str) -> Row:
+    if source.format == "chat":
+        if half_pair and half_pair in json.dumps(record, ensure_ascii=False, default=str):
+            return _half_pair(span, number, source)
+        return conversation_row(record, span, number, source)
     value, field = record, source.field
     for name in ([field] if field in record else field.split(".")) if isinstance(record, dict) else ():
         if isinstance(value, dict) and name in value:
@@ -87,16 +116,19 @@ def _row(record: Any, span: Span, number: int, source: Source, half_pair: str = 
         elif isinstance(value, list) and name.isdecimal():
             value = value[int(name)] if int(name) < len(value) else None
         elif value is not None:
-            wraps = any(isinstance(inner, list | dict) for inner in record.values()) and span.file.format == "json"
-            other = ". If a field holds the records, set records" * wraps + ". To read JSON as text, set `format: text`"
-            return BrokenRow(span, number, no_field(source, record) + other * (span.file.format == "json"))
+            other = ". If a field holds the records, set records. To read JSON as text, set `format: text`"
+            return BrokenRow(span, number, no_field(source, record) + (other if span.file.format == "json" else ""))
     if isinstance(value, str) and source.format != "tokens":
         try:
             return (value.replace(half_pair, "\ud800") if half_pair else value).encode()
         except UnicodeEncodeError:
-            return BrokenRow(span, number, f"half of a surrogate pair is here, or {wrong_encoding(source)}")
+            return _half_pair(span, number, source)
     if source.format == "tokens" and isinstance(value, list) and set(map(type, value)) <= {int}:
-        return np.array(value)
-    wanted = "a list of ids" if source.format == "tokens" else "text. Check text_field, or for ids set `format: tokens`"
+        return ids_row(value, record.get("labels") if isinstance(record, dict) else None, span, number)
+    wanted = "a list of ids" if source.format == "tokens" else "text. Check text_field, or set format to tokens or chat"
     problem = f"{repr(field) if isinstance(record, dict) else 'the row'} is {_KINDS.get(type(value), 'a number')}"
     return b"" if value is None else BrokenRow(span, number, f"{problem}, not {wanted}")
+
+
+def _half_pair(span: Span, number: int, source: Source) -> BrokenRow:
+    return BrokenRow(span, number, f"half of a surrogate pair is here, or {wrong_encoding(source)}")

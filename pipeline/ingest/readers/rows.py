@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from pipeline.console import size
+from pipeline.data.marks import IGNORED
 from pipeline.errors import UserError
 from pipeline.ingest.files import InputFile
 from pipeline.recipe.schema import Source
@@ -57,8 +59,40 @@ class BrokenRow:
         return UserError(f"{self.description()} {HOW_TO_SKIP}")
 
 
+@dataclass(frozen=True)
+class Conversation:
+    span: Span
+    number: int
+    messages: list[dict[str, str]]
+
+    @property
+    def text(self) -> str:
+        return "\n".join(message["content"] for message in self.messages)
+
+
+@dataclass(frozen=True)
+class LabelledIds:
+    span: Span
+    number: int
+    ids: np.ndarray
+    labelled: np.ndarray
+
+
 # A document as valid UTF-8, which is empty for an empty or null one. With `format: tokens`, some ids.
-Row = bytes | np.ndarray | BrokenRow
+Row = bytes | np.ndarray | Conversation | LabelledIds | BrokenRow
+
+
+def ids_row(ids: list[int], labels: Any, span: Span, number: int) -> Row:
+    """`labels` are as transformers takes them: each is its id, or -100."""
+    if labels is None or not ids:
+        return np.array(ids)
+    fits = isinstance(labels, list) and len(labels) == len(ids)
+    if not fits or any(label != token and label != IGNORED for token, label in zip(ids, labels, strict=True)):
+        problem = f"`labels` should have, for each id, that id or {IGNORED}. Don't shift them, or drop the column"
+        return BrokenRow(span, number, problem)
+    if not (labelled := np.array(labels) != IGNORED)[1:].any():
+        return BrokenRow(span, number, "no id after the first has a label, so there is nothing to learn from the row")
+    return LabelledIds(span, number, np.array(ids), labelled)
 
 
 def checked(text: bytes, span: Span, number: int, source: Source) -> Row:
@@ -80,9 +114,15 @@ def wrong_encoding(source: Source) -> str:
 
 def no_field(source: Source, fields: Iterable[str]) -> str:
     names = ", ".join(repr(name[:40]) for name in list(fields)[:30]) or "none"
+    if source.format == "chat":
+        return (
+            "there is no conversation in messages, conversations, or prompt with completion (the fields are: "
+            f"{names}). Set text_field to the list of messages"
+        )
     return (
         f"there is no field {source.field!r} (the fields are: {names}). Set text_field (--text-field for eval) to the "
-        "one with the text, or to a path such as article.body. Ids also need `format: tokens`"
+        "one with the text, or to a path such as article.body. Ids need `format: tokens`, and conversations "
+        "`format: chat`"
     )
 
 

@@ -12,7 +12,7 @@ from pipeline.recipe.values import (
     Decides,
     Location,
     Locations,
-    Positive,
+    NonNegative,
     Settings,
     ShareBelowOne,
     as_list,
@@ -36,8 +36,9 @@ class Source(Settings):
     """The Hub dataset's split."""
     revision: str | None = None
     """The Hub dataset's branch, tag or commit."""
-    format: Literal["text", "jsonl", "json", "csv", "parquet", "arrow", "tar", "zip", "tokens"] | None = None
-    """What the files are. By default their extensions say. `tokens` is ids of `data.tokenizer`, taken as they are."""
+    format: Literal["text", "jsonl", "json", "csv", "parquet", "arrow", "tar", "zip", "tokens", "chat"] | None = None
+    """What the files are. By default their extensions say. `tokens` is ids of `data.tokenizer`, taken as they are.
+    `chat` is conversations, of which the assistant's turns are learned."""
     text_field: str = "text"
     """The field or column that holds the text, or a path to it such as `article.body`. For tokens, `input_ids`."""
     records: Annotated[str, Field(min_length=1)] | None = None
@@ -54,8 +55,8 @@ class Source(Settings):
     """The encoding of text, JSON and CSV files. A byte-order mark and Windows line ends change nothing."""
     name: str | None = None
     """The name in logs and reports. By default it comes from the path."""
-    weight: Positive | None = None
-    """Share of the mixture. Give it on every source, or on none to mix them by size."""
+    weight: NonNegative | None = None
+    """Its part of the mixture. With 0 it is only validated on. Sources without one share the rest of 1 by size."""
     max_tokens: Count | None = None
     """Stop after the document with which the source has given this many tokens, duplicates included."""
     skip_bad_rows: bool | None = None
@@ -128,7 +129,7 @@ class TrainedTokenizer(Settings):
     train: Annotated[Count, Field(ge=257)]
     """The size of its vocabulary, which includes the 256 bytes and the start token."""
     sample_bytes: Count = 100_000_000
-    """How much text to train it on, taken in equal shares from the start of each source."""
+    """How much text to train it on, taken in equal shares from each source, and from all over its files."""
 
 
 class DataSettings(Settings):
@@ -139,19 +140,25 @@ class DataSettings(Settings):
     validation: ShareBelowOne | Sources = 0.005
     """The share of each source to hold out (0 for none), or a list of sources to validate on."""
     tokenizer: Location | TrainedTokenizer = "openai-community/gpt2"
-    """A Hub name, a folder, a `tokenizer.json`, `bytes`, or `{train: 8192}` to train a BPE of that size."""
+    """A Hub name, a folder, a `tokenizer.json`, `bytes`, or `{train: 8192}` to train a BPE of that size. With
+    `model.init_from`, that model's."""
     start_token: Annotated[str, Field(min_length=1)] | None = None
-    """The token before each document. By default the tokenizer's EOS, or else its BOS."""
+    """The token before each document. By default, what stood before its model's documents."""
     parse_special_tokens: bool = False
     """Text that spells a special token becomes that token."""
+    chat_template: Location | None = None
+    """`chatml`, or a Jinja file. Its special tokens are added to the tokenizer. By default the tokenizer's own."""
+    packing: Literal["stream", "documents"] = "stream"
+    """`stream` cuts blocks anywhere. `documents` cuts only a document that is longer than a block."""
     block_size: Annotated[Count, Decides.RUN] = 1024
     """Tokens of context in each training example."""
     windows: Annotated[Literal["shuffled", "random"], Decides.RUN] = "shuffled"
     """`shuffled` visits every block once per epoch. `random` takes windows at seeded random offsets."""
     dedup: bool = False
     """Drop exact duplicates of a document within a source."""
-    decontaminate: Annotated[list[Source], _AS_SOURCES] = []
-    """Drop documents that share a run of 13 words with these tasks, or files given as sources are."""
+    decontaminate: SourcesOrNone | None = None
+    """Drop documents that share a run of 13 words with these tasks, or files given as sources are. By default,
+    with `eval.tasks`. `[]` keeps everything."""
     skip_bad_rows: bool = False
     """Count broken rows and go on, instead of stopping at the first."""
     cache_dir: Annotated[Location | None, Decides.NOTHING] = None
@@ -167,9 +174,18 @@ class DataSettings(Settings):
         return value
 
     @model_validator(mode="after")
-    def _weights_on_all_or_none(self) -> Self:
-        if len({source.weight is None for source in self.sources}) > 1:
-            raise ValueError("has a weight on only some sources. Give every source a weight, or none")
+    def _weights_make_a_mixture(self) -> Self:
+        weights = [source.weight for source in self.sources]
+        if None in weights and sum(filter(None, weights)) >= 1:
+            raise ValueError("has a weight on only some sources. Give every source one, or keep their sum below 1")
+        if set(weights) == {0}:
+            raise ValueError("gives every source a weight of 0, so there is nothing to train on")
+        return self
+
+    @model_validator(mode="after")
+    def _whole_documents_need_whole_blocks(self) -> Self:
+        if self.packing == "documents" and self.windows == "random":
+            raise ValueError("has `packing: documents`, and `windows: random` would cut them. Choose one")
         return self
 
     @model_validator(mode="after")

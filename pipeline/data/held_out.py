@@ -1,0 +1,166 @@
+"""Keeping what is validated on apart from what is trained on, in this run and in those before it.
+
+Text that is on both sides leaves the training side, so a validation set stays what the recipe says, whatever the
+mixture. What an earlier run has trained on can only leave the validation side.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from pydantic import BaseModel
+
+from pipeline.console import say
+from pipeline.data.derived import find_stream, without
+from pipeline.data.overlap import SHORTEST_ENDING, Ranges, merged, shared_text
+from pipeline.data.sources import PreparedSource
+from pipeline.data.store import TokenStream
+from pipeline.errors import UserError
+from pipeline.ingest.cache import Cache, key_of
+from pipeline.ingest.tokenizer import Tokenizer
+
+# With fewer, a stream is whole files, and what is copied from it is a passage and not a document.
+_FEW_DOCUMENTS = 4
+
+
+class Trained(BaseModel):
+    name: str
+    digest: str
+    hash_share: float = 0.0
+    """It has no document whose text's hash is below this."""
+
+
+class Validated(BaseModel):
+    name: str
+    digest: str
+    checked: bool = True
+    """It is known to share nothing with the training text."""
+
+
+class History(BaseModel):
+    """The streams of the runs that led to a model."""
+
+    trained: list[Trained] = []
+    validated: list[Validated] = []
+
+
+@dataclass(frozen=True)
+class Separator:
+    tokenizer: Tokenizer
+    cache: Cache
+    history: History
+    resumes: bool
+
+    def separated(self, sources: Sequence[PreparedSource], keep_earlier_sets: bool) -> list[PreparedSource]:
+        made = [self._without_earlier_training(source) for source in sources]
+        if keep_earlier_sets:
+            for earlier in self._earlier_sets():
+                made += _unless_present(self._without_earlier_training(earlier), made)
+        if any(s.validation for s in sources) and not any(s.validation for s in made):
+            raise UserError(
+                "An earlier run of this model has trained on all the text that is now held out. Validate on other "
+                "text with data.validation, or set it to 0."
+            )
+        return [self._without_validation(source, made) for source in made]
+
+    def _earlier_sets(self) -> Iterator[PreparedSource]:
+        for each in self.history.validated:
+            if stream := find_stream(self.cache, each.digest, self.tokenizer):
+                yield PreparedSource(each.name, None, None, stream, extra=True)
+            else:
+                say(f"warning: the earlier validation set {each.name} is not in {self.cache.root}, and is left out.")
+
+    def _without_earlier_training(self, source: PreparedSource) -> PreparedSource:
+        held_out = source.validation
+        if not held_out or any(each.checked and each.digest == held_out.digest for each in self.history.validated):
+            return source
+        ranges = merged(*(self._seen_by(source, held_out, trained) for trained in self.history.trained))
+        if not ranges:
+            return source
+        say(f"{source.name}: left out of validation, since an earlier run trained on it: {_count(ranges, held_out)}.")
+        if len(held_out) - _tokens(ranges) >= SHORTEST_ENDING:  # Less could not have been looked for.
+            return replace(source, validation=without(held_out, ranges, source.name, self.tokenizer, self.cache))
+        if source.outcome and not source.train:
+            raise UserError(
+                f"An earlier run of this model has trained on all of {source.name}. Validate on other text."
+            )
+        return replace(source, validation=None)
+
+    def _seen_by(self, source: PreparedSource, held_out: TokenStream, trained: Trained) -> Ranges:
+        if 0 < source.hash_share <= trained.hash_share:
+            return []
+        if known := self.cache.recall(_key(source, trained.digest)):
+            return known[0]
+        if stream := find_stream(self.cache, trained.digest, self.tokenizer):
+            return [] if stream.path.parent == held_out.path.parent else self._shared(source, held_out, stream)[0]
+        problem = (
+            f"the tokens of {trained.name}, which an earlier run trained on, are not in {self.cache.root}, so they "
+            f"can't be compared with the validation set {source.name}"
+        )
+        if trained.name == source.name and not self.resumes:
+            raise UserError(
+                f"The held-out text has changed, and {problem}. Copy that run's cache folder here, run `pipeline "
+                "prepare` on its recipe, or keep its data settings."
+            )
+        say(f"warning: {problem}.")
+        return []
+
+    def _without_validation(self, source: PreparedSource, everything: Sequence[PreparedSource]) -> PreparedSource:
+        if not (train := source.train):
+            return source
+        shared = {
+            other.name: self._shared(other, other.validation, train)[1]
+            for other in everything
+            if other.validation and not _known_to_be_apart(other, source)
+        }
+        if not (ranges := merged(*shared.values())):
+            return source
+        sets = ", ".join(name for name, found in shared.items() if found)
+        if _tokens(ranges) < len(train) - 1:
+            say(f"{source.name}: left out of training, since {sets} validates on it: {_count(ranges, train)}.")
+            return replace(source, train=without(train, ranges, source.name, self.tokenizer, self.cache))
+        if source.weight == 0:
+            return replace(source, train=None)
+        raise UserError(
+            f"All the text of the training source {source.name} is also in the validation set {sets}, so the model "
+            "would be validated on what it was trained on. Remove one of them, or set data.validation=0."
+        )
+
+    def _shared(self, source: PreparedSource, held_out: TokenStream, trained: TokenStream) -> Sequence[Ranges]:
+        def compare() -> Sequence[Ranges]:
+            whole_files = source.by_position or min(held_out.documents, trained.documents) < _FEW_DOCUMENTS
+            return shared_text(held_out, trained, whole_files and not (held_out.is_masked or trained.is_masked))
+
+        key = _key(source, trained.digest)
+        return (
+            self.cache.once(key, compare)
+            if os.access(self.cache.work, os.W_OK)
+            else self.cache.recall(key) or compare()
+        )
+
+
+def _known_to_be_apart(validated: PreparedSource, trained: PreparedSource) -> bool:
+    one_store = validated.outcome and trained.outcome and validated.outcome.store == trained.outcome.store
+    return bool(one_store and validated.train) or 0 < validated.hash_share <= trained.hash_share
+
+
+def _unless_present(earlier: PreparedSource, sources: list[PreparedSource]) -> list[PreparedSource]:
+    sets = [source for source in sources if source.validation]
+    if not earlier.validation or earlier.validation.digest in [s.validation.digest for s in sets if s.validation]:
+        return []
+    while earlier.name in [source.name for source in sets]:
+        earlier = replace(earlier, name=f"{earlier.name}-earlier")
+    return [earlier]
+
+
+def _key(source: PreparedSource, trained_digest: str) -> str:
+    return key_of(["shared text", source.validation and source.validation.digest, source.by_position, trained_digest])
+
+
+def _tokens(ranges: Ranges) -> int:
+    return sum(stop - start for start, stop in ranges)
+
+
+def _count(ranges: Ranges, stream: TokenStream) -> str:
+    pieces = "1 document or passage" if len(ranges) == 1 else f"{len(ranges):,} documents or passages"
+    return f"{pieces}, with {_tokens(ranges):,} of {len(stream):,} tokens"
