@@ -109,7 +109,7 @@ class Findings:
         if kind == "pointer" and (stated := re.search(rb"\nsize (\d{1,15})", head)):
             size_bytes = int(stated[1])
         by_line = file.format == "text" and source.text_unit in ("line", "paragraph")
-        lone_cr = "lone CR" * (by_line and head.count(b"\r", 0, _HEAD_BYTES) > 1 and b"\n" not in head)
+        lone_cr = "lone CR" if by_line and head.count(b"\r", 0, _HEAD_BYTES) > 1 and b"\n" not in head else None
         for found in filter(None, (None if file.format in ARCHIVES else file.format, kind, lone_cr)):
             self.note(found, int(start == 0), size_bytes, file.location)
         return kind in (None, "JSON") or source.format == "text"
@@ -135,9 +135,8 @@ class Findings:
     def check_dataset(self, source: Source, files: Tally, unseen_bytes: float = 0) -> list[str]:
         """Refuse a dataset that comes with its other splits or its card. If that is not most of `files`, warn."""
         held_out, card, train, records = (self[part].number for part in ("held out", "card", "train", "records"))
-        extras = ["held out"] * bool(held_out and (train or records or card))
-        extras += ["card"] * bool(card and card < files.number) + ["readme"] * bool(records and self["readme"].number)
-        if not extras:
+        suspect = {"held out": train or records or card, "card": card < files.number, "readme": records}
+        if not (extras := [part for part in suspect if suspect[part] and self[part].number]):
             return []
         problem = (
             f"{sum(self[part].number for part in extras):,} of {files.number:,} files look like a dataset's test "
@@ -146,7 +145,7 @@ class Findings:
             "it in `files`."
         )
         is_dataset = (held_out and train) or (card and (held_out or records))
-        dataset_bytes = sum(self[part].size for part in {"train", *extras, *["unnamed"] * bool(card)})
+        dataset_bytes = sum(self[part].size for part in ("train", *extras)) + (self["unnamed"].size if card else 0)
         if is_dataset and source.format != "text" and 2 * dataset_bytes > files.size + unseen_bytes:
             raise UserError(problem)
         return [problem]
@@ -160,9 +159,8 @@ class Findings:
         wrong_bytes = sum(self[kind].size for kind in _MISTAKES)
         if source.format != "text" and 2 * wrong_bytes > self._files().size + unseen_bytes:
             kind = max(_MISTAKES, key=lambda kind: self[kind].size)
-            others = f" The same goes for at least {self[kind].number - 1:,} more of its files." * (
-                self[kind].number > 1
-            )
+            more = self[kind].number - 1
+            others = f" The same goes for at least {more:,} more of its files." if more else ""
             raise UserError(f"{_describe(kind, self[kind].first, source)}.{others}")
         self.check_dataset(source, self._files(), unseen_bytes)
 
@@ -193,9 +191,9 @@ class Findings:
         said = []
         if (spelled := self["special"]).number:
             said.append(
-                f"{spelled.first} is spelled out as ordinary text in {spelled.number:,} document"
-                f"{'s' * (spelled.number > 1)}. If it divides documents, set the source's separator. If it is meant as "
-                "that token, set data.parse_special_tokens=true."
+                f"{spelled.first} is spelled out as ordinary text in {spelled.number:,} "
+                f"{'documents' if spelled.number > 1 else 'document'}. If it divides documents, set the source's "
+                "separator. If it is meant as that token, set data.parse_special_tokens=true."
             )
         if lost := self["lost"].size:
             share = lost / self["tokenized"].size
@@ -243,7 +241,9 @@ def is_tar(head: bytes) -> bool:
 
 
 def _describe(kind: str, location: str, source: Source) -> str:
-    return f"{location}{', line 1: this' * (kind == 'binary')} {_MISTAKES[kind].format(encoding=source.encoding)}"
+    return (
+        f"{location}{', line 1: this' if kind == 'binary' else ''} {_MISTAKES[kind].format(encoding=source.encoding)}"
+    )
 
 
 def refuse_whole_dataset(source: Source, files: list[InputFile]) -> list[str]:

@@ -60,7 +60,7 @@ def _line_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[R
 
 def _streamed_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[Row]:
     in_array = stream.peek().decode(source.codec, "replace").lstrip().startswith("[")
-    path = ["item"] * in_array + ([source.records, "item"] if source.records else [])
+    path = (["item"] if in_array else []) + ([source.records, "item"] if source.records else [])
     parser = ijson.items_coro(records := ijson.sendable_list(), ".".join(path), multiple_values=True)
     file, rest, number, unused_bytes, found = characters(stream, source), "", 1, 0, False
     try:

@@ -48,7 +48,8 @@ def reporting_damage(span: Span, source: Source, rows_read: Callable[[], int]) -
     except Exception as error:
         if not isinstance(error, _DAMAGE) and type(error).__module__ != "pyarrow.lib":  # which is slow to import
             raise
-        place = f" at line {rows_read() + 1:,} or later" * (span.file.format in ("text", "json", "jsonl", "csv"))
+        has_lines = span.file.format in ("text", "json", "jsonl", "csv")
+        place = f" at line {rows_read() + 1:,} or later" if has_lines else ""
         reason = " ".join(str(error).split())
         raise UserError(f"{name} is truncated or damaged{place} ({reason}). Download or copy it again.") from None
 

@@ -1,0 +1,75 @@
+"""Whole documents in blocks of 1,024: the padding, the time and memory that packing takes, and the loader's speed.
+
+The documents are the functions of Python's standard library, and short chats made of its docstrings. Each corpus is
+measured again at ten times its size.
+
+python benchmarks/packing.py [COPIES ...]
+"""
+
+import ast
+import json
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from harness import describe_machine, run, scratch
+
+from pipeline import load_recipe
+from pipeline.data.corpus import prepare
+from pipeline.data.loader import Loader
+from pipeline.data.order import BlockOrder, Supply
+from pipeline.data.store import TokenStream
+from pipeline.ingest.files import STDLIB, find_files
+from pipeline.processes import Processes
+
+BLOCK_SIZE, BLOCKS, STEPS = 1024, 512, 40
+
+
+def functions() -> Iterator[tuple[ast.FunctionDef, str]]:
+    for file in find_files([STDLIB]):
+        lines = (text := Path(file.location).read_text()).split("\n")
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.FunctionDef):
+                yield node, "\n".join(lines[node.lineno - 1 : node.end_lineno])
+
+
+def tokens_per_second(stream: TokenStream) -> float:
+    order = BlockOrder([Supply(stream.digest, len(stream))], BLOCK_SIZE, "shuffled", 0)
+    loader, began = Loader(BLOCK_SIZE, 64, Processes(), torch.device("cpu")), time.perf_counter()
+    for _ in loader.steps([stream], order, range(0, STEPS * BLOCKS, BLOCKS)):
+        pass
+    return STEPS * BLOCKS * BLOCK_SIZE / (time.perf_counter() - began)
+
+
+def measure(name: str, rows: list[dict[str, str]], source: dict[str, str], copies: int) -> str:
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) * copies)
+    data = {"sources": {"files": "rows.jsonl", **source}, "validation": 0, "packing": "documents"}
+    Path("recipe.yaml").write_text(json.dumps({"data": data | {"chat_template": "chatml", "skip_bad_rows": True}}))
+    command = [sys.executable, "-m", "pipeline", "prepare", "recipe.yaml"]
+    run(command)
+    stream = prepare(load_recipe("recipe.yaml").data).trained[0].train
+    assert stream.marking
+    padding, speed = stream.marking.padding / len(stream), tokens_per_second(stream)
+    run([sys.executable, "-m", "pipeline", "cache", "remove", stream.path])
+    packing = run(command)  # The tokens are there, so this only packs.
+    figures = f"{len(stream) / 1e6:.1f}M | {padding:.2%} | {packing.seconds:.1f} s | {packing.peak_bytes / 1e6:.0f} MB"
+    return f"| {name} | {stream.documents:,} | {figures} | {speed / 1e6:.0f}M |"
+
+
+def main() -> None:
+    found = list(functions())
+    code = [{"text": text} for _, text in found]
+    described = [(node.name, words) for node, _ in found if (words := ast.get_docstring(node))]
+    chats = [{"prompt": f"What does {name} do?", "completion": words} for name, words in described]
+    print(f"{describe_machine()}\n")
+    print("| Corpus | Documents | Tokens | Padding | Packing | Peak memory | Loader, tokens/s |\n" + "|---" * 7 + "|")
+    with scratch():
+        for name, rows, source in (("functions", code, {}), ("chats", chats, {"format": "chat"})):
+            for copies in map(int, sys.argv[1:] or (5, 50)):
+                print(measure(name, rows, source, copies), flush=True)
+
+
+if __name__ == "__main__":
+    main()
