@@ -88,8 +88,13 @@ def _saved_to_disk(folder: Path, split: str) -> list[str]:
         folder /= split
     if not (folder / "state.json").exists():
         return []
-    # The key is private to datasets, but its public way maps every file, which is minutes for a large dataset.
-    return [str(folder / file["filename"]) for file in json.loads((folder / "state.json").read_bytes())["_data_files"]]
+    try:  # The key is private to datasets, but its public way maps every file, which is minutes for a large dataset.
+        state = json.loads((folder / "state.json").read_bytes())
+        return [str(folder / file["filename"]) for file in state["_data_files"]]
+    except (KeyError, TypeError):
+        import datasets
+
+        return [file["filename"] for file in datasets.load_from_disk(folder, keep_in_memory=False).cache_files]
 
 
 def _no_split(name: str, split: str, splits: list[str]) -> UserError:

@@ -16,12 +16,11 @@ from pipeline.errors import UserError
 from pipeline.ingest.cache import Cache, key_of
 from pipeline.ingest.tokenizer import Tokenizer, load_tokenizer
 from pipeline.recipe import Recipe
+from pipeline.recipe.schema import tokenizer_of
 from pipeline.runs.folder import RunFolder
 
 EXPORT_FILE = "held_out.json"
 """In an exported model: its `History`, for a run that continues it."""
-
-_FIRST_DEFAULT_TOKENIZER = "openai-community/gpt2"
 
 
 def prepare_corpus(recipe: Recipe) -> Corpus:
@@ -82,12 +81,11 @@ def _corpus_record(run: RunFolder) -> dict[str, Any] | None:
 
 def _own_tokenizer(recipe: Recipe, run: RunFolder, record: dict[str, Any]) -> Tokenizer | None:
     """The name in the recipe may by now lead to another, or to none."""
-    asked_for = [recipe.data]
-    if record["format"] == 1 and recipe.data.tokenizer == recipe.model.init_from:
-        asked_for.append(recipe.data.model_copy(update={"tokenizer": _FIRST_DEFAULT_TOKENIZER}))
-    if run.setup.is_dir() and record["tokenizer"]["settings"] in map(tokenizer_settings, asked_for):
+    data, model = recipe.data, recipe.model.init_from
+    is_inherited = model is not None and data.tokenizer == tokenizer_of(model)
+    if run.setup.is_dir() and (is_inherited or record["tokenizer"]["settings"] == tokenizer_settings(data)):
         with suppress(UserError):
-            return load_tokenizer(run.setup)
+            return load_tokenizer(run.setup, data.start_token, data.parse_special_tokens, data.chat_template)
     return None
 
 
