@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from pipeline.console import say, warn_once
 from pipeline.errors import UserError
 from pipeline.ingest.task_files import SHOTS_SEED, Likelihood
@@ -104,14 +106,15 @@ def _load_named(task: str) -> Any:
 def _load_file(path: Path) -> Any:
     from lm_eval.tasks import TaskManager
 
-    is_group = any(line.startswith("group:") for line in path.read_text(encoding="utf-8-sig").splitlines())
-    # A group's tasks are defined beside it.
-    return TaskManager(include_path=path.parent if is_group else None, include_defaults=False).load([str(path)])
+    # The harness finds a group only by its name, among the definitions of a folder.
+    if group := yaml.load(path.read_bytes(), yaml.BaseLoader).get("group"):
+        return TaskManager(include_path=path.parent, include_defaults=False).load([group])
+    return TaskManager(include_defaults=False).load([str(path)])
 
 
 def _subtask(name: str, definition: Any, shots: int | None, limit: int | None) -> Subtask:
-    if definition.UNSAFE_CODE or definition.MULTIMODAL:
-        needs = "runs the code that a model writes" if definition.UNSAFE_CODE else "has images or sound"
+    if definition.config.unsafe_code or definition.MULTIMODAL:
+        needs = "runs the code that a model writes" if definition.config.unsafe_code else "has images or sound"
         raise UserError(f"The task {name} {needs}. Score it with `lm-eval` itself.")
     if shots and definition.config.num_fewshot == 0:
         warn_once(f"{name} is defined to have no shots, and gets none.")
