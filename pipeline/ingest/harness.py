@@ -113,7 +113,7 @@ def _load_file(path: Path) -> Any:
 
 
 def _subtask(name: str, definition: Any, shots: int | None, limit: int | None) -> Subtask:
-    if definition.config.unsafe_code or definition.MULTIMODAL:
+    if definition.config.unsafe_code or getattr(definition, "MULTIMODAL", False):
         needs = "runs the code that a model writes" if definition.config.unsafe_code else "has images or sound"
         raise UserError(f"The task {name} {needs}. Score it with `lm-eval` itself.")
     if shots and definition.config.num_fewshot == 0:
