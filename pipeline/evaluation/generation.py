@@ -16,7 +16,7 @@ from pipeline.errors import UserError
 from pipeline.evaluation.detokenizer import Detokenizer
 from pipeline.evaluation.inputs import Model, check_counts, check_text, context_size, load, not_finite
 from pipeline.evaluation.predictor import Predictor
-from pipeline.ingest.tokenizer import Tokenizer
+from pipeline.ingest.chat import encode_chat
 from pipeline.model.loading import LoadedModel
 
 
@@ -93,7 +93,7 @@ def generate(
     end_ids = [named] if isinstance(named, int) else list(named or [])
     if chat or not isinstance(prompt, str):
         check_chats(loaded)
-        prompt_ids, end_ids = _chat_ids(tokenizer, messages), end_ids + tokenizer.stop_ids
+        prompt_ids, end_ids = encode_chat(tokenizer, messages, add_generation_prompt=True), end_ids + tokenizer.stop_ids
     else:
         ids = tokenizer.encode(prompt)
         prompt_ids = [tokenizer.start_id, *ids] if start_token else tokenizer.as_prompt(ids)
@@ -131,10 +131,6 @@ def check_chats(loaded: LoadedModel) -> None:
             f"{loaded.description} has no chat template. Leave out --chat, or train it on conversations with "
             "data.chat_template."
         )
-
-
-def _chat_ids(tokenizer: Tokenizer, messages: list[dict[str, str]]) -> list[int]:
-    return tokenizer.configured(parse_special_tokens=True).encode(tokenizer.render_chat(messages, True))
 
 
 def _tokens(loaded: LoadedModel, prompt_ids: list[int], sampler: Sampler, seed: int) -> Iterator[int]:

@@ -28,6 +28,7 @@ from pipeline.runs import journal
 from pipeline.runs.branching import Origin, lineage
 from pipeline.runs.checkpoints.format import Checkpoint, checkpoint_path, find_checkpoint, write_tensors
 from pipeline.runs.folder import FORMAT, RunFolder
+from pipeline.runs.lineage import EXPORT_FILE, for_export
 from pipeline.storage import replacing_folder, write_json
 
 if TYPE_CHECKING:
@@ -146,6 +147,7 @@ def _write_model(
             GenerationConfig.from_model_config(stock_config).save_pretrained(draft)
             write_tensors(weights, draft / "model.safetensors")
             tokenizer.save(draft)
+            write_json(draft / EXPORT_FILE, for_export(checkpoint.run, recipe.data.cache_dir))
             (draft / "README.md").write_text(card + "\n", encoding="utf-8")
     except (OSError, SafetensorError) as error:
         raise RunFailed(f"Could not write {folder}: {error}. The checkpoint is whole: mend that and rerun.") from None

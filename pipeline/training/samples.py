@@ -21,8 +21,9 @@ def write_samples(recipe: Recipe, corpus: Corpus, context_tokens: int, predictor
     passes.
     """
     tokenizer, count = corpus.tokenizer, recipe.eval.samples
-    held_out = [source.validation for source in corpus.sources if source.validation and len(source.validation) > 1]
-    streams = held_out or [source.train for source in corpus.sources if source.train]
+    choices = [[each.stream for each in corpus.sets], [source.train for source in corpus.trained]]
+    plain = ([stream for stream in streams if not stream.is_masked] for streams in choices)  # not conversations
+    streams = next(filter(None, (*plain, *choices)))
     in_bytes = round(_PROMPT_BYTES * len(streams[0]) / streams[0].text_bytes) if streams[0].text_bytes else 5
     length = max(1, min(in_bytes, context_tokens // 2, *map(len, streams)))
     if not count or not (new_tokens := min(recipe.eval.sample_tokens, context_tokens - length)):

@@ -13,7 +13,7 @@ import torch
 
 from pipeline import hardware
 from pipeline.console import say
-from pipeline.data.corpus import Corpus, prepare
+from pipeline.data.corpus import Corpus
 from pipeline.data.loader import Loader
 from pipeline.devices import barrier, device_name, pick_device, same_in_every_process
 from pipeline.errors import UserError
@@ -39,6 +39,7 @@ from pipeline.runs.checkpoints.format import Checkpoint, RunState, SpikeState, n
 from pipeline.runs.checkpoints.saving import Saver
 from pipeline.runs.folder import FORMAT, RunFolder
 from pipeline.runs.identity import Identity, refuse_another_run
+from pipeline.runs.lineage import prepare_corpus
 from pipeline.runs.lock import RunLock
 from pipeline.runs.rollbacks import read_rollbacks
 from pipeline.storage import replacing_folder, write_text
@@ -106,7 +107,7 @@ def prepare_run(recipe: Recipe, parallelism: Parallelism, origin: Origin, callba
         refuse_what_cannot_fit(parallelism.resolve(recipe), parallelism, inherited, gpu_bytes)
 
     tasks = load_tasks(recipe.eval.tasks, recipe.data.cache_dir, recipe.eval.task_limit)
-    corpus = prepare(recipe.data, (earlier.read_record() or {}).get("corpus") if earlier else None)
+    corpus = prepare_corpus(recipe)
     sampler, config = Sampler(recipe, corpus), config_for(corpus.tokenizer)
     identity = {f"model.{key}": value for key, value in config.settings.items() if key in SHAPE_KEYS}
     identity |= {"model.architecture": config.architecture.model_type} | origin.identity(recipe)
@@ -243,10 +244,8 @@ def _describe(run: PreparedRun) -> None:
         "steps": run.steps,
         "parameters": run.config.shape.parameters,
         "mixture": [asdict(use) for use in run.sampler.use(run.steps)],
-        "datasets": sorted({str(source.hub) for source in run.recipe.data.sources if is_hub_name(source.hub)}),
-        "validation": [
-            source.name for source in run.corpus.sources if source.validation and len(source.validation) > 1
-        ],
+        "datasets": sorted({str(s.hub) for s in run.recipe.data.sources if is_hub_name(s.hub) and s.weight != 0}),
+        "validation": [each.name for each in run.corpus.sets],
         "branched_from": record_of(run.origin),
         "identity": run.identity,
         "corpus": run.corpus.record(),
