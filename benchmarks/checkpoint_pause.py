@@ -24,6 +24,7 @@ from accelerate import Accelerator
 from counting import Meter
 from harness import GPT2_VOCABULARY, describe_machine, scratch
 
+from pipeline.data.loader import Batch
 from pipeline.devices import barrier
 from pipeline.model.config import build_config
 from pipeline.model.forward import ForwardSettings
@@ -46,10 +47,11 @@ def engine_after_a_step(width: int, vocabulary: int) -> Engine:
     device = join_processes(parallelism, stall_minutes=10)
     config = build_config(ModelSettings(n_layer=12, n_head=width // 64, n_embd=width), 1024, vocabulary, 0)
     forward = ForwardSettings(sharded_weights=parallelism.shards_weights)
-    spec = EngineSpec(config, forward, OptimizerSettings(), parallelism, device, 8, 1, 1)
+    spec = EngineSpec(config, forward, OptimizerSettings(), parallelism, device, 8, 8, 1, 1)
     engine, tokens = build_engine(spec, initial_weights(config, 0)), torch.arange(8, device=device)[None]
+    batch = Batch.blank(1, 8, device)._replace(input_ids=tokens, labels=tokens)
     with engine.accumulating(last=True):
-        engine.backward(engine.forward(lambda model: model.loss(model.hidden_states(tokens), tokens)))
+        engine.backward(engine.forward(lambda model: model.predict(batch).loss))
     engine.gradient_norm()
     engine.optimizer_step()
     return engine

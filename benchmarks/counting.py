@@ -25,9 +25,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from pipeline.model.architectures.base import loss_chunk_tokens
+from pipeline.data.loader import Batch
 from pipeline.model.forward import DTYPES, ForwardSettings
-from pipeline.model.loss import WholeHead
+from pipeline.model.loss import WholeHead, loss_chunk_tokens
 from pipeline.model.weights import parameter_shapes
 from pipeline.parallel import EngineSpec, build_engine, fsdp, zero
 from pipeline.parallelism import Parallelism
@@ -170,7 +170,9 @@ def engine_spec(recipe: Recipe, launch: str) -> EngineSpec:
     size = int(train.micro_batch_size)
     steps = -(-parallelism.blocks_per_process(recipe) // size)
     config, block_size = planned_config(recipe)[0], recipe.data.block_size
-    return EngineSpec(config, forward, recipe.optimizer, parallelism, torch.device("cpu"), block_size, size, steps)
+    return EngineSpec(
+        config, forward, recipe.optimizer, parallelism, torch.device("cpu"), block_size, train.batch_tokens, size, steps
+    )
 
 
 def count_engine(recipe: Recipe, launch: str) -> Counts:
@@ -179,12 +181,12 @@ def count_engine(recipe: Recipe, launch: str) -> Counts:
 
     def build() -> Callable[[], None]:
         engine = build_engine(spec, lambda name: torch.empty(shapes[name]))
-        tokens = torch.zeros(spec.micro_batch_size, spec.block_size, dtype=torch.long)
+        batch = Batch.blank(spec.micro_batch_size, spec.block_size, spec.device)
 
         def step() -> None:
             for left in reversed(range(spec.accumulation_steps)):
                 with engine.accumulating(last=not left):
-                    engine.backward(engine.forward(lambda model: model.loss(model.hidden_states(tokens), tokens)))
+                    engine.backward(engine.forward(lambda model: model.predict(batch).loss))
             engine.optimizer.scale_gradients(engine.gradient_norm(), torch.zeros((), dtype=torch.bool))
             engine.optimizer_step()
 

@@ -15,8 +15,8 @@ import torch
 from harness import GPT2_VOCABULARY, describe_machine, run, scratch, train_command, write_recipe
 
 from pipeline import load_recipe
+from pipeline.cluster.plan import make_plan
 from pipeline.hardware import identify
-from pipeline.planning.plan import make_plan
 
 CHECKPOINTING, MUON = "train.gradient_checkpointing=true", "optimizer.name=muon"
 # engine, processes, layers, width, vocabulary, block size, blocks a pass, passes, overrides

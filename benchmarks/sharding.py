@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from pipeline import Recipe, load_recipe
+from pipeline.cluster.plan import make_plan
 from pipeline.parallel.zero import deepspeed
-from pipeline.planning.plan import make_plan
 
 
 def count_stock(recipe: Recipe, launch: str) -> Counts:

@@ -14,6 +14,7 @@ import yaml
 
 from pipeline.console import warn_once
 from pipeline.errors import UserError
+from pipeline.mesh import Mesh
 from pipeline.processes import Processes
 from pipeline.recipe import Recipe
 from pipeline.recipe.parsing import parse_file
@@ -96,6 +97,10 @@ class Parallelism:
         if not self.hybrid:
             return self.processes.count
         return self.processes.count // self.replicas if self.replicas else self.processes.count_on_node
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh(self.processes.rank, replicate=self.processes.count // self.shards, shard=self.shards)
 
     @classmethod
     def from_environment(cls) -> Self:
@@ -192,7 +197,7 @@ class Parallelism:
         return recipe
 
     def blocks_per_process(self, recipe: Recipe) -> int:
-        return -(-recipe.batch_blocks // self.processes.count)
+        return -(-recipe.batch_blocks // self.mesh.data.count)
 
     def _check_deepspeed(self, recipe: Recipe) -> None:
         if recipe.optimizer.name == "muon":

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -53,13 +54,26 @@ def poisoned(passes, factor=float("nan")):
     """Arguments for `setattr`: these training passes of this process, counted from 1, have their loss multiplied."""
     from pipeline.model.forward import TrainingModel
 
-    loss, count = TrainingModel.loss, itertools.count(1)
+    predict, count = TrainingModel.predict, itertools.count(1)
 
-    def sometimes_nan(model, hidden, labels, *scale):
-        spoiled = model.training and (labels >= 0).any() and next(count) in passes
-        return loss(model, hidden, labels, *scale) * (factor if spoiled else 1.0)
+    def sometimes_nan(model, batch, *scale):
+        spoiled = model.training and (batch.labels >= 0).any() and next(count) in passes
+        prediction = predict(model, batch, *scale)
+        return replace(prediction, loss=prediction.loss * factor) if spoiled else prediction
 
-    return TrainingModel, "loss", sometimes_nan
+    return TrainingModel, "predict", sometimes_nan
+
+
+def batch_of(input_ids, labels=None, start_id=None):
+    """A document starts at each `start_id`. By default the labels are the ids themselves."""
+    import torch
+
+    from pipeline.data.loader import Batch
+
+    blank = Batch.blank(*input_ids.shape, input_ids.device)
+    starts = torch.where(input_ids == (-1 if start_id is None else start_id), blank.positions, 0).cummax(dim=1).values
+    labels = input_ids if labels is None else labels
+    return blank._replace(input_ids=input_ids, labels=labels, positions=blank.positions - starts)
 
 
 def metrics(run="run"):

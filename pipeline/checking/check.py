@@ -21,10 +21,11 @@ from pipeline.devices import barrier, pick_device, release_memory
 from pipeline.errors import RunFailed, UserError, describe_error
 from pipeline.ingest.cache import Cache
 from pipeline.model.config import ModelConfig
+from pipeline.model.probe import check_model
 from pipeline.parallel import distributed
 from pipeline.parallelism import Parallelism
+from pipeline.planning.fit import refuse_what_cannot_fit
 from pipeline.planning.inputs import planned_config
-from pipeline.planning.plan import refuse_what_cannot_fit
 from pipeline.recipe import Recipe, TrainSettings
 from pipeline.training.autotune import autotune
 from pipeline.training.stopping import Stopper
@@ -43,7 +44,7 @@ def check(recipe: Recipe, parallelism: Parallelism) -> Report:
     if recipe.train.stall_minutes == TrainSettings.model_fields["stall_minutes"].default:
         recipe = recipe.with_train(stall_minutes=_STALL_MINUTES)
     config, assumptions = planned_config(recipe)
-    config.to_transformers()  # refuses what it doesn't know
+    check_model(recipe.model, config)
     checks: list[Check] = []
     with TemporaryDirectory() as private:
         stopper = Stopper(Path(private, "STOP"), recipe.train, processes)
@@ -101,7 +102,9 @@ def _checks(
         yield "model"
         if recipe.train.check_memory:
             gpu_bytes = device_bytes(device, nodes.processes) if device.type == "cuda" else None
-            refuse_what_cannot_fit(recipe, parallelism, config.values if recipe.model.init_from else None, gpu_bytes)
+            refuse_what_cannot_fit(
+                recipe, parallelism, config.to_transformers().to_dict() if recipe.model.init_from else None, gpu_bytes
+            )
         tuned = autotune(recipe.with_train(verify=False), config, parallelism, device, recipe.train.total_steps())
         yield _model(tuned.recipe, config, tuned.spec.accumulation_steps, assumptions)
         yield "loss and gradients"
@@ -127,7 +130,7 @@ def _checks(
 def _model(recipe: Recipe, config: ModelConfig, micro_batches: int, assumptions: list[str]) -> Check:
     train, block_size = recipe.train, recipe.data.block_size
     detail = (
-        f"{config.architecture.model_type} with {config.shape.parameters:,} parameters, {recipe.optimizer.name}, "
+        f"{config.family.model_type} with {config.shape.parameters:,} parameters, {recipe.optimizer.name}, "
         f"{train.precision}, {'compiled' if train.compile else 'not compiled'}. Each process's step is "
         f"{counted(micro_batches, 'micro-batch', 'es')} of {train.micro_batch_size} x {block_size:,} tokens."
     )

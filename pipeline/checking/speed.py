@@ -13,7 +13,7 @@ from pipeline.checking.trial import Trial, steps
 from pipeline.console import size
 from pipeline.devices import device_name, peak_memory_bytes
 from pipeline.hardware import identify
-from pipeline.model.architectures import Shape
+from pipeline.model.anatomy import Shape
 from pipeline.model.config import ModelConfig
 from pipeline.planning.memory import Pass, training_memory
 from pipeline.planning.speed import assumed_speed
@@ -46,7 +46,7 @@ def check_speed(whole: Trial, matmul_flops_per_second: float) -> tuple[Timed, li
             torch.cuda.reset_peak_memory_stats(device)
         seconds: list[float] = []
         for metrics in steps(trainer):
-            seconds.append(max(gather(metrics["seconds"])))  # the slowest's, so that all stop together
+            seconds.append(max(gather(recipe.train.batch_tokens / metrics["tokens_per_second"])))  # the slowest's
             if stock.timed_enough(seconds):
                 break
     peak = max(gather(peak_memory_bytes(device)))
@@ -94,7 +94,7 @@ def _most_layers(config: ModelConfig, cost: Callable[[ModelConfig], float], limi
 def _memory(timed: Timed, peak: int) -> Check:
     trial = timed.trial
     recipe, train, on_gpu = trial.recipe, trial.recipe.train, trial.device.type == "cuda"
-    rows, dropout = int(train.micro_batch_size), recipe.model.attn_pdrop > 0
+    rows, dropout = int(train.micro_batch_size), bool(recipe.model.attn_pdrop)
     only_one, value_bytes = rows >= trial.parallelism.blocks_per_process(recipe), 4 if train.precision == "fp32" else 2
     bf16 = train.precision == "bf16"
     work = Pass(rows, recipe.data.block_size, value_bytes, train.gradient_checkpointing, dropout, only_one, bf16)

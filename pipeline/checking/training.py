@@ -22,7 +22,7 @@ from pipeline.runs.checkpoints.format import Checkpoint, checkpoint_path
 from pipeline.runs.folder import RunFolder
 from pipeline.training.trainer import Trainer
 
-_LAYERS, _STEPS, _SAVED_STEP, _MICRO_BATCHES = 2, 4, 2, 2
+_STEPS, _SAVED_STEP, _MICRO_BATCHES = 4, 2, 2
 _SHORTEST_BLOCK = 32
 # Of work at the full matmul rate: for the comparison with stock transformers, and for one process's steps.
 _SECONDS = 5
@@ -31,8 +31,8 @@ _OPTIMIZER = {"lr": 1e-3, "muon_lr": 5e-3, "eps": 1e-4, "warmup_steps": 0}
 
 
 def check_gradients(spec: EngineSpec, nodes: Nodes, flops_per_second: float) -> Check:
-    shape, layers = spec.config.shape, min(_LAYERS, spec.config.shape.n_layer)
-    flops = spec.config.changed(n_layer=layers).shape.flops_per_token(spec.block_size)
+    shape, layers = spec.config.shape, spec.config.shallow.shape.n_layer
+    flops = spec.config.shallow.shape.flops_per_token(spec.block_size)
     block_size, rows = _within(_SECONDS * flops_per_second / flops / 2, spec.block_size, spec.micro_batch_size)
     measured = {}
     try:
@@ -105,8 +105,7 @@ def check_training(trial: Trial, nodes: Nodes, flops_per_second: float, shared: 
 
 def _small(trial: Trial, flops_per_second: float) -> Trial:
     train, count = trial.recipe.train, trial.parallelism.processes.count
-    no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}  # each process draws its own
-    config = trial.config.changed(n_layer=min(_LAYERS, trial.config.shape.n_layer), **no_dropout)
+    config = trial.config.shallow.without_randomness()  # each process draws its own dropout
     flops = _STEPS * _MICRO_BATCHES * count * config.shape.flops_per_token(trial.recipe.data.block_size)
     # The real micro-batch is compiled already, and another would have to be.
     most = int(train.micro_batch_size) if train.compile else min(2, int(train.micro_batch_size))
@@ -128,8 +127,7 @@ def _train_alone(trial: Trial) -> tuple[_Outcome, _Outcome]:
     alone = replace(trial, parallelism=Parallelism()).with_settings("train", compile=False, micro_batch_size=rows)
     with alone.trainer() as trainer:
         start = _Outcome.of(trainer.engine, [])
-        # `train_step` adds up the losses of all the launcher's processes.
-        metrics = [each | {"loss": each["loss"] / count} for each in islice(steps(trainer), _STEPS)]
+        metrics = list(islice(steps(trainer), _STEPS))
         return start, _Outcome.of(trainer.engine, metrics)
 
 

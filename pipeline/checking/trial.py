@@ -1,6 +1,5 @@
 """A few steps of a recipe on random tokens, by the `Trainer` that `train` would build."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -22,7 +21,7 @@ from pipeline.runs.checkpoints.format import Checkpoint
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.identity import settings_identity
 from pipeline.runs.lock import RunLock
-from pipeline.training import setup, stability
+from pipeline.training import setup
 from pipeline.training.callbacks import Callbacks, Run
 from pipeline.training.sampler import Sampler
 from pipeline.training.stopping import Stopper
@@ -69,7 +68,12 @@ class Trial:
         """It starts from random weights, and leaves out whatever reaches beyond its folder, such as a mirror."""
         recipe = self.with_settings("model", init_from=None, grow=False).recipe
         recipe = recipe.with_train(steps=_STEPS, tokens=None, branch_from=None)
-        left_out = {"checkpoint": CheckpointSettings(), "eval": EvalSettings(), "trackers": [], "callbacks": []}
+        left_out = {
+            "checkpoint": CheckpointSettings(),
+            "eval": EvalSettings(every_steps=None),
+            "trackers": [],
+            "callbacks": [],
+        }
         recipe = recipe.model_copy(update=left_out | {"run_dir": str(self.folder)})
         folder, sampler = RunFolder(self.folder), Sampler(recipe, self.corpus)
         identity = settings_identity(recipe) | sampler.identity
@@ -93,15 +97,7 @@ class Trial:
 
 
 def steps(trainer: Trainer) -> Iterator[dict[str, Any]]:
-    """Takes a step each time that it is asked for one, and gives its metrics. `seconds` are that step's own."""
-    first = trainer.state.step + 1
-    began = time.perf_counter()
-    for step, micro_batches in enumerate(trainer.sampler.batches(trainer.validator.loader, first, _STEPS), first):
-        metrics = {name: value.item() for name, value in trainer.train_step(step, micro_batches).items()}
-        if not metrics["skipped"]:
-            del metrics["skipped"]
-        tokens = step * trainer.recipe.train.batch_tokens
-        metrics |= {"step": step, "tokens": tokens, "seconds": time.perf_counter() - began}
-        trainer.state = stability.advance(trainer.state, metrics)
-        yield metrics
-        began = time.perf_counter()
+    """Takes a step each time that it is asked for one, and gives its metrics."""
+    while True:
+        trainer.take_step()
+        yield trainer.state.last_metrics

@@ -7,9 +7,10 @@ import typer
 
 from pipeline.cli.arguments import AsJson, Overrides, RecipeName, print_json
 from pipeline.console import duration, size
+from pipeline.display import table
 
 if TYPE_CHECKING:
-    from pipeline.planning.plan import Plan
+    from pipeline.cluster.plan import Plan
 
 app = typer.Typer()
 
@@ -30,7 +31,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Work out a run's memory, time, cost and disk, with no GPU, download or data."""
-    from pipeline.planning.plan import command_for, make_plan, ways_to_fit
+    from pipeline.cluster.plan import command_for, make_plan, ways_to_fit
     from pipeline.recipe import load_recipe
     from pipeline.report.forecast import read_forecast
 
@@ -48,10 +49,12 @@ def plan(
 
 
 def _overview(plan: "Plan") -> list[str]:
+    active = f" ({plan.active_parameters:,} active)" if plan.active_parameters < plan.parameters else ""
+    per_parameter = f"{plan.tokens / plan.active_parameters:,.1f} {'an active' if active else 'a'} parameter"
     cost = "" if plan.cost is None else f", costing {plan.cost:,.2f}"
     return [
-        f"Model    {plan.parameters:,} parameters, {plan.flops_per_token:.3g} FLOPs a token",
-        f"Run      {plan.steps:,} steps, {plan.tokens:,} tokens ({plan.tokens / plan.parameters:,.1f} a parameter), "
+        f"Model    {plan.parameters:,} parameters{active}, {plan.flops_per_token:.3g} FLOPs a token",
+        f"Run      {plan.steps:,} steps, {plan.tokens:,} tokens ({per_parameter}), "
         f"{plan.tokens * plan.flops_per_token:.3g} FLOPs",
         f"Time     {duration(3600 * plan.hours)} on {plan.gpus} x {plan.gpu} in {plan.precision}, "
         f"at {plan.tokens_per_second:,.0f} tokens/s ({plan.hours * plan.gpus:,.1f} device-hours{cost})",
@@ -65,9 +68,7 @@ def _memory_table(plan: "Plan") -> list[str]:
         parts = [f"{part / 1e9:.2f}" for part in (*asdict(option.memory).values(), option.memory.total)]
         fits, sent = "yes" if option.fits else "no", f"{option.sent_bytes / 1e9:.2f}"
         rows.append([option.launch, str(option.micro_batch_size), *parts, fits, sent])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-    return [f"Memory in GB, of the {plan.available_bytes / 1e9:.1f} that each process has", *lines]
+    return [f"Memory in GB, of the {plan.available_bytes / 1e9:.1f} that each process has", table(rows)]
 
 
 def _verdict(plan: "Plan", command: str, remedy: str) -> list[str]:

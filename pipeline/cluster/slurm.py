@@ -16,11 +16,11 @@ from huggingface_hub import constants as hub
 from pipeline.checking.defaults import default_recipe
 from pipeline.cluster import container, preflight
 from pipeline.cluster.launch_file import copy_for_job
+from pipeline.cluster.plan import fit_warning
 from pipeline.cluster.request import CLASHING_VARIABLES, Request
 from pipeline.cluster.submission import Submission
 from pipeline.errors import UserError
 from pipeline.ingest.cache import Cache
-from pipeline.planning.plan import fit_warning
 from pipeline.processes import Processes
 from pipeline.recipe import Recipe, dump_recipe
 from pipeline.recipe.shipped import LAUNCH, find

@@ -11,6 +11,7 @@ import torch
 
 from pipeline.data import marks
 from pipeline.data.collator import shift
+from pipeline.data.marks import IGNORED
 from pipeline.data.order import BlockOrder
 from pipeline.data.store import TokenStream
 from pipeline.processes import Processes
@@ -32,6 +33,15 @@ class Batch(NamedTuple):
     """Counted from each document's start, and from each row's."""
     sources: torch.Tensor
     """`[rows]`: each row's place among the streams that were read. Rows without labels have 0."""
+
+    @classmethod
+    def blank(cls, rows: int, block_size: int, device: torch.device) -> "Batch":
+        """It has no labels, so it adds nothing to a loss or a gradient."""
+        zeros, places = (
+            torch.zeros(rows, block_size, dtype=torch.long, device=device),
+            torch.arange(block_size, device=device),
+        )
+        return cls(zeros, zeros + IGNORED, zeros + places, zeros[:, 0])
 
 
 @dataclass(frozen=True)

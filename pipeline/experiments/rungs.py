@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.errors import UserError
-from pipeline.model.architectures import Shape
+from pipeline.model.anatomy import Shape
 from pipeline.model.config import ModelConfig, build_config
 from pipeline.recipe import Recipe
 

@@ -1,7 +1,15 @@
-"""Our attention function: stock SDPA, or attention within each document by kernels that skip what is masked."""
+"""Our attention function: stock SDPA, or windows, documents and soft caps by kernels that skip what is masked.
 
-from collections.abc import Callable
-from typing import Any
+A stock model asks transformers for each kind of layer's mask, and hands that to the layer's attention function. Both
+are registered here. In training our "mask" only describes what a token may see, and is None if that is every earlier
+one. Any other call of the model, with padding or a cache, gets SDPA's masks.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
 
 import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
@@ -11,13 +19,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from pipeline.devices import can_compile, compile_once
 
 ATTENTION = "clm_pipeline"
-_STOCK_SDPA = AttentionInterface()["sdpa"]
-
-
-def document_positions(input_ids: torch.Tensor, start_id: int) -> torch.Tensor:
-    """`[rows, length]` positions that count from each start token, and from each row's beginning."""
-    places = torch.arange(input_ids.shape[1], device=input_ids.device)
-    return places - torch.where(input_ids == start_id, places, 0).cummax(dim=1).values
+_STOCK_SDPA, _STOCK_MASK = AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]
+_TILE_QUERIES = {"cpu": 128, "cuda": 1024}
 
 
 def can_flex(device: torch.device, head_dim: int, dropout: float) -> bool:
@@ -26,18 +29,8 @@ def can_flex(device: torch.device, head_dim: int, dropout: float) -> bool:
     return modern and not dropout and head_dim >= 16 and can_compile(device)
 
 
-def block_mask(positions: torch.Tensor) -> BlockMask:
-    """For FlexAttention. Built on the device, with no host sync."""
-
-    def visible(row: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-        return (key <= query) & (query - key <= positions[row, query])
-
-    rows, length = positions.shape
-    return compile_once(create_block_mask)(visible, rows, None, length, length, device=positions.device)
-
-
 class Documents:
-    """All the documents in a batch, row after row. As a tensor, each new count of them would recompile the block.
+    """All the documents in a batch, row after row. As a tensor, each new count of them would recompile the layer.
 
     With `varlen`, one call of a GPU's variable-length kernel takes them all. A CPU has none, and takes each in turn.
     """
@@ -49,13 +42,71 @@ class Documents:
         self.varlen = varlen
 
 
-def scale_by_tensors(model: torch.nn.Module) -> bool:
+@dataclass(frozen=True)
+class Visible:
+    """A token sees the earlier ones of its document, as far back as the window."""
+
+    window: int | None
+    documents: Documents | None
+
+
+@dataclass
+class Rows:
+    """What a training batch's attention needs to know. `positions` count from each document's start."""
+
+    positions: torch.Tensor
+    """`[rows, length]`."""
+    isolated: bool
+    """Whether a row may hold several documents."""
+    flex: bool = False
+    varlen: bool = False
+    capped: bool = False
+
+    current: ClassVar["Rows | None"] = None
+
+    @contextmanager
+    def described(self) -> Iterator[dict[str, torch.Tensor]]:
+        """Around a forward pass, whose masks then describe these rows. It gives that pass's inputs.
+
+        Without a padding mask, transformers 5.27 would sync the host to look for packed documents.
+        """
+        Rows.current = self
+        try:
+            yield {"position_ids": self.positions, "attention_mask": torch.ones_like(self.positions, dtype=torch.bool)}
+        finally:
+            Rows.current = None
+
+    @cached_property
+    def documents(self) -> Documents | None:
+        return Documents(self.positions, self.varlen) if self.isolated else None
+
+    def mask(self, window: int | None) -> BlockMask | Visible | None:
+        window = window if window and window < self.positions.shape[1] else None
+        if self.flex and (window or self.isolated or self.capped):
+            return block_mask(self.positions.clamp(max=window - 1) if window else self.positions)
+        return Visible(window, self.documents) if window or self.isolated else None
+
+
+def block_mask(reach: torch.Tensor) -> BlockMask:
+    """For FlexAttention, with no host sync. `reach` `[rows, length]` is how many earlier tokens each one sees."""
+
+    def visible(row: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        return (key <= query) & (query - key <= reach[row, query])
+
+    rows, length = reach.shape
+    return compile_once(create_block_mask)(visible, rows, None, length, length, device=reach.device)
+
+
+def scale_by_tensors(model: torch.nn.Module) -> None:
     """Where layers differ in their attention scale, make it a tensor. As a number, it compiles each layer anew."""
     layers: list[Any] = [module for module in model.modules() if isinstance(getattr(module, "scaling", None), float)]
-    if differ := len({layer.scaling for layer in layers}) > 1:
+    if len({layer.scaling for layer in layers}) > 2:
         for layer in layers:
             layer.register_buffer("scaling", torch.tensor(vars(layer).pop("scaling")), persistent=False)
-    return differ
+
+
+def _mask(**options: Any) -> Any:
+    return Rows.current.mask(options.get("local_size")) if Rows.current else _STOCK_MASK(**options)
 
 
 def _attend(
@@ -63,51 +114,84 @@ def _attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
+    attention_mask: torch.Tensor | BlockMask | Visible | None,
     *,
-    scaling: float | torch.Tensor,
+    scaling: float | torch.Tensor | None = None,
     dropout: float = 0.0,
-    documents: BlockMask | Documents | None = None,
+    softcap: float | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """`[rows, heads, length, width]` to `[rows, length, heads, width]`, as transformers expects."""
     if isinstance(scaling, torch.Tensor):
         query, scaling = query * scaling, 1.0
-    if documents is None:
-        return _STOCK_SDPA(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **options)
+    mask, scale = attention_mask, query.shape[-1] ** -0.5 if scaling is None else scaling
+    if not softcap and not isinstance(mask, BlockMask | Visible):
+        return _STOCK_SDPA(module, query, key, value, mask, dropout=dropout, scaling=scale, **options)
     # Rotary positions leave Q and K in fp32 under autocast, which these kernels don't all follow.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    if isinstance(documents, BlockMask):
+    if isinstance(mask, BlockMask):
         flex: Callable[..., Any] = flex_attention
         if not torch.compiler.is_compiling():  # only its compiled form skips tiles
             flex = compile_once(flex_attention)
+        cap = (lambda score, *place: softcap * torch.tanh(score / softcap)) if softcap else None
         grouped = key.shape[1] != query.shape[1]
-        return flex(query, key, value, block_mask=documents, scale=scaling, enable_gqa=grouped).transpose(1, 2), None
-    return _attend_by_document(query, key, value, documents, scaling, dropout), None
-
-
-@torch.compiler.disable
-def _attend_by_document(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, documents: Documents, scale: float, dropout: float
-) -> torch.Tensor:
-    def attend(*tensors: torch.Tensor) -> torch.Tensor:
-        """Each is `[documents, length, heads, width]`."""
-        q, k, v = (tensor.transpose(1, 2) for tensor in tensors)
-        return scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, scale=scale).transpose(1, 2)
-
+        return flex(query, key, value, cap, mask, scale=scale, enable_gqa=grouped).transpose(1, 2), None
     if (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-    tokens = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
-    if documents.varlen:
-        bounds = {"min_seqlen": min(documents.lengths), "max_seqlen": max(documents.lengths)}
-        jagged = (torch.nested.nested_tensor_from_jagged(each, documents.offsets, **bounds) for each in tokens)  # type: ignore[arg-type]
-        attended = attend(*jagged).values()
-    else:
-        pieces = zip(*(each[None].split(documents.lengths, dim=1) for each in tokens), strict=True)
-        attended = torch.cat([attend(*document)[0] for document in pieces])
-    return attended.unflatten(0, (len(query), -1))
+    kernel = _Kernel(scale, dropout, softcap, mask.window if isinstance(mask, Visible) else None)
+    if isinstance(mask, torch.Tensor) or (mask is None and query.shape[2] == 1):  # padding, or a cache
+        return kernel.masked(query, key, value, mask).transpose(1, 2).contiguous(), None
+    if mask and mask.documents:
+        return kernel.by_document(query, key, value, mask.documents), None
+    return kernel.causal(query, key, value), None
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    """Its methods take `[rows, heads, length, width]`."""
+
+    scale: float
+    dropout: float
+    softcap: float | None
+    window: int | None
+
+    def masked(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+        if not self.softcap:
+            return scaled_dot_product_attention(q, k, v, mask, self.dropout, scale=self.scale)
+        scores = torch.tanh(((q * (self.scale / self.softcap)) @ k.mT).float())
+        if mask is None:
+            mask = scores.new_zeros(())
+        elif mask.dtype == torch.bool:
+            mask = torch.where(mask, 0.0, torch.finfo(scores.dtype).min)
+        weights = torch.add(mask, scores, alpha=self.softcap).softmax(dim=-1).to(v.dtype)
+        return torch.nn.functional.dropout(weights, self.dropout) @ v
+
+    def causal(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        """Gives `[rows, length, heads, width]`. Each tile of queries meets only the keys that some of them see."""
+        if not self.softcap and (self.window is None or self.window >= q.shape[2]):
+            attended = scaled_dot_product_attention(q, k, v, dropout_p=self.dropout, is_causal=True, scale=self.scale)
+            return attended.transpose(1, 2)
+        length, size, tiles = q.shape[2], _TILE_QUERIES.get(q.device.type, 1024), []
+        places, window = torch.arange(length, device=q.device), self.window or length
+        for start, queries in zip(range(0, length, size), q.split(size, dim=2), strict=True):
+            seen = slice(max(0, start - window + 1), min(length, start + size))
+            distances = places[start : start + size, None] - places[seen]
+            tile = self.masked(queries, k[:, :, seen], v[:, :, seen], (distances >= 0) & (distances < window))
+            tiles.append(tile.transpose(1, 2))
+        return torch.cat(tiles, dim=1)
+
+    @torch.compiler.disable
+    def by_document(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Documents) -> torch.Tensor:
+        tokens = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (q, k, v)]
+        if documents.varlen and not (self.softcap or self.window):
+            bounds = {"min_seqlen": min(documents.lengths), "max_seqlen": max(documents.lengths)}
+            jagged = (torch.nested.nested_tensor_from_jagged(each, documents.offsets, **bounds) for each in tokens)  # type: ignore[arg-type]
+            attended = self.causal(*(each.transpose(1, 2) for each in jagged)).values()
+        else:
+            pieces = zip(*(each[None].split(documents.lengths, dim=1) for each in tokens), strict=True)
+            attended = torch.cat([self.causal(*(each.transpose(1, 2) for each in piece))[0] for piece in pieces])
+        return attended.unflatten(0, (len(q), -1))
 
 
 AttentionInterface.register(ATTENTION, _attend)
-# So that the model's own `forward`, with padding or a cache, still masks as it does under SDPA.
-AttentionMaskInterface.register(ATTENTION, AttentionMaskInterface()["sdpa"])
+AttentionMaskInterface.register(ATTENTION, _mask)

@@ -1,145 +1,274 @@
-"""From a recipe's `model` to a transformers config. Only the functions that need transformers import it."""
+"""From a recipe's `model` to a transformers config."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
+from itertools import cycle, islice
 from typing import Any, Self
 
-from pipeline.errors import UserError
-from pipeline.ingest.tokenizer import load_tokenizer
-from pipeline.ingest.tokenizer_cache import named_tokenizer
-from pipeline.model.architectures import BUILT_IN, Architecture, Shape, find_architecture
-from pipeline.model.location import ORIGIN_MARK, locate, reporting_failures
-from pipeline.recipe import ModelSettings, Recipe
-from pipeline.recipe.schema.model import CONFIG_KEYS, SHAPE_KEYS
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.activations import ACT2FN
+
+from pipeline.errors import UserError, describe_error
+from pipeline.model.anatomy import Role, Shape, layer_kinds, measure, roles
+from pipeline.model.families import EXPERT_WIDTHS, STOCK_TYPES, Family, find_family
+from pipeline.model.location import locate, reporting_failures
+from pipeline.recipe import ModelSettings
+from pipeline.recipe.mistakes import near_miss
+from pipeline.recipe.schema.model import CONFIG_KEYS, SHAPE_KEYS, TUNED_FAMILIES
+
+WINDOWS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
+# A recipe gives these whatever the family, and one that has no heads or no limit to its context passes them over.
+_OPTIONAL = ("n_head", "n_positions")
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    architecture: Architecture
+    family: Family
     values: Mapping[str, Any]
-    """The fields of its `config.json`."""
+    """The fields of its `config.json`. One that is left out has the family's default."""
 
-    @cached_property
-    def shape(self) -> Shape:
-        return self.architecture.shape(self.values)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """By recipe key."""
-        return self.architecture.to_settings(self.values)
-
-    def changed(self, **settings: Any) -> Self:
-        """With other values for those of these recipe keys that apply."""
-        return replace(
-            self, values={**self.values, **self.architecture.to_config(self.settings | settings, self.values)}
-        )
+    def __hash__(self) -> int:
+        return hash((self.family, json.dumps(self.values, default=str)))
 
     def to_transformers(self) -> Any:
         """A new config object each time, since a model keeps the one that it is given, and changes it."""
-        from transformers import AutoConfig
-        from transformers.activations import ACT2FN
-        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
+        ours = {"architectures": [self.family.model_class.__name__], "dtype": "float32"}
+        with self.refusing_failures():
+            return self.family.config_class(**deepcopy({**self.values, **ours}))
 
-        if (activation := self.settings.get("activation_function", "silu")) not in ACT2FN:
-            raise UserError(f"model.activation_function {activation!r} is not one of {', '.join(ACT2FN)}.")
-        kind = self.architecture.model_type
-        return AutoConfig.for_model(kind, **self.values, architectures=[CLASSES[kind]], dtype="float32")
+    @cached_property
+    def outline(self) -> Any:
+        """The stock model on the meta device. It is shared, so only read it."""
+        with self.refusing_failures(), torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(self.to_transformers())
+        model.config.allow_global_per_layer_attribute_access = True  # or reading a size that varies by layer raises
+        return model
+
+    @cached_property
+    def roles(self) -> dict[str, Role]:
+        with self.refusing_failures():
+            return roles(self.outline)
+
+    @cached_property
+    def shape(self) -> Shape:
+        with self.refusing_failures():
+            return measure(self.outline, self.roles, self.settings)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """By recipe key, those that the family has."""
+        config = self.to_transformers()
+        config.allow_global_per_layer_attribute_access = True
+        found = {key: getattr(config, field) for key in CONFIG_KEYS if (field := self.family.field(key))}
+        if isinstance(rope := found.get("rope_theta"), dict):
+            found["rope_theta"] = (rope.get("full_attention") or rope).get("rope_theta")
+        return found
+
+    @property
+    def router_loss_weight(self) -> float:
+        return getattr(self.outline.config, "router_aux_loss_coef", None) or 0.0
+
+    def with_values(self, **fields: Any) -> Self:
+        return replace(self, values={**self.values, **fields})
+
+    def changed(self, **settings: Any) -> Self:
+        """With other values for those of these recipe keys that apply."""
+        values = dict(self.values)
+        for key, value in settings.items():
+            if not (field := self.family.field(key)):
+                continue
+            if key == "n_layer":  # and so every list that has an entry for each layer
+                lists = {k: v for k, v in values.items() if isinstance(v, list) and "token" not in k}
+                values |= {k: list(islice(cycle(v), value)) for k, v in lists.items() if len(v) == values.get(field)}
+            if field != "rope_parameters":
+                values[field] = value
+            elif rope := values.get(field):
+                inner = {"rope_theta": value}
+                values[field] = _merged(rope, {"full_attention": inner} if "full_attention" in rope else inner)
+                values.pop(key, None)
+            else:
+                values[key] = value
+        return replace(self, values=values)
+
+    @cached_property
+    def shallow(self) -> Self:
+        """With the fewest first layers that have every kind among them, and at least two."""
+        kinds = layer_kinds(self.outline)
+        count = max(min(2, len(kinds)), 1 + max(map(kinds.index, kinds)))
+        try:
+            cut = self.changed(n_layer=count)
+            return cut if layer_kinds(cut.outline) == kinds[:count] else self
+        except UserError:  # some configs describe their layers in ways of their own
+            return self
+
+    def without_randomness(self) -> Self:
+        rates = (name for name, value in vars(self.outline.config).items() if isinstance(value, float))
+        return self.with_values(**{name: 0.0 for name in rates if "drop" in name or "jitter" in name})
+
+    def with_windows(self, size: int, if_within: range) -> Self:
+        """Attention windows whose sizes are in that range get this one."""
+        windows = (name for name in WINDOWS if isinstance(getattr(self.outline.config, name, None), int))
+        return self.with_values(**{name: size for name in windows if getattr(self.outline.config, name) in if_within})
+
+    @contextmanager
+    def refusing_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # each family checks its config in its own way, or not at all
+            raise UserError(
+                f"model: transformers can't build or run a {self.family.model_type} with these settings "
+                f"({describe_error(error.__cause__ or error)}). It may need more keys in model.config, or a "
+                "published config as model.config_from."
+            ) from error
 
 
 def build_config(
     settings: ModelSettings, block_size: int, vocab_size: int, start_id: int, inherited: Mapping[str, Any] | None = None
 ) -> ModelConfig:
-    """`vocab_size` and `start_id` are the tokenizer's. `inherited` is `init_from`'s config, which sets the shape."""
-    architecture = _architecture(settings, inherited)
-    values = settings.model_dump(include=set(CONFIG_KEYS))
-    for key in CONFIG_KEYS:
-        if key not in architecture.fields and values[key] != ModelSettings.model_fields[key].default:
-            raise UserError(f"model.{key} doesn't apply to the {architecture.model_type} architecture. Leave it out.")
-    if inherited is not None:
-        values |= _inherited_shape(settings, block_size, vocab_size, architecture, inherited)
-    elif settings.vocab_size in (None, vocab_size):
-        values |= {"n_positions": settings.n_positions or block_size, "vocab_size": vocab_size}
+    """`vocab_size` and `start_id` are the tokenizer's. `inherited` is the config of the weights to go on from."""
+    base = inherited or (_published(settings.config_from) if settings.config_from else {})
+    family = _family(settings, base, has_weights=bool(inherited))
+    config = ModelConfig(family, {name: value for name, value in base.items() if name != "model_type"})
+    given, own = _shared_keys(settings, family), _own_keys(settings, config)
+    if inherited:
+        config = _continued(config, settings, given, block_size, vocab_size)
     else:
-        raise UserError(
-            f"model.vocab_size is {settings.vocab_size}, but the tokenizer has {vocab_size} tokens. "
-            "Leave it out: the loss pads the vocabulary by itself."
-        )
-    values["activation_function"] = _canonical(values["activation_function"])
-    # Each config has default ids of its own, such as GPT-2's 50256, whatever the vocabulary.
-    ids = {"bos_token_id": start_id, "eos_token_id": start_id, ORIGIN_MARK: True}
-    return ModelConfig(architecture, architecture.to_config(values, inherited or {}) | ids)
-
-
-def read_config(name: str | Path) -> dict[str, Any]:
-    """The config of a model to start from, with every field filled in."""
-    from transformers import AutoConfig
-
-    with reporting_failures(name):
-        config: dict[str, Any] = AutoConfig.from_pretrained(locate(name, verify=False).files).to_dict()
+        # Each config has default ids of its own, such as GPT-2's 50256, and an embedding never trains its padding id.
+        config = config.with_values(bos_token_id=start_id, eos_token_id=start_id, pad_token_id=None)
+        known = config.settings if base else {}
+        sizes = {"vocab_size": max(vocab_size, known.get("vocab_size") or 0)}
+        sizes["n_positions"] = max(block_size, known.get("n_positions") or 0)
+        config = config.changed(**sizes | given)
+        config = config if base else _with_proportions(config, given)
+    config = replace(config, values=_merged(config.values, own))
+    if (head_dim := config.values.get("head_dim") or 0) % 2 and family.field("rope_theta"):
+        raise UserError(f"model: heads are {head_dim} wide, and rotary positions need an even width.")
+    if (activation := config.settings.get("activation_function")) == "gelu_new":
+        config = config.changed(activation_function=_canonical(activation))
+    if "activation_function" in given and activation not in ACT2FN:
+        raise UserError(f"model.activation_function {activation!r} is not one of {', '.join(ACT2FN)}.")
+    if not inherited and (size := config.settings.get("vocab_size", vocab_size)) < vocab_size:
+        raise UserError(f"model.vocab_size is {size}, but the tokenizer has {vocab_size} tokens. Leave it out.")
     return config
 
 
-def check_tokenizer_fits(recipe: Recipe, name: str, vocab_size: int) -> None:
-    """Pretrained weights only make sense with ids that mean what they meant then."""
-    files, data = locate(name, verify=False).files, recipe.data
-    has_own = not Path(files).is_dir() or any(Path(files).glob("tokenizer*")) or (Path(files) / "vocab.json").exists()
-    remedy = f"Set data.tokenizer={files}." if has_own else "Name the tokenizer that it was trained with."
-    if isinstance(data.tokenizer, str):
-        tokenizer = named_tokenizer(data.tokenizer, data.cache_dir, data.start_token)
-        ids = tokenizer.pretrained.get_vocab()
-        old_ids = load_tokenizer(files).pretrained.get_vocab() if has_own else ids
-        if old_ids.items() <= ids.items():
-            if recipe.model.grow or (old_ids == ids and tokenizer.vocab_size <= vocab_size):
-                return
-            remedy = "If it is that tokenizer with tokens added, set model.grow=true."
-    raise UserError(
-        f"data.tokenizer is not the tokenizer of model.init_from {name}, which has {vocab_size:,} ids. {remedy}"
-    )
+def _published(name: str) -> dict[str, Any]:
+    with reporting_failures(name):
+        config = AutoConfig.from_pretrained(name if name.endswith(".json") else locate(name, verify=False).files)
+    values: dict[str, Any] = config.get_text_config().to_dict()
+    # What describes that model's files, tokenizer or training, and so is not true of ours.
+    stale = ("quantization_config", "auto_map", "_name_or_path", "clm_pipeline", "documents_start_with_eos")
+    return {name: value for name, value in values.items() if not name.startswith(stale)}
 
 
-def _architecture(settings: ModelSettings, inherited: Mapping[str, Any] | None) -> Architecture:
-    named = find_architecture(settings.architecture)
-    if inherited is None:
-        return named
-    kind = inherited.get("model_type")
-    if inherited.get("add_cross_attention") or kind not in (named.model_type, *BUILT_IN):
-        raise UserError(
-            f"model.init_from: {settings.init_from} is a {kind} model, and only {', '.join(BUILT_IN)} are built in. "
-            "docs/extending.md shows how to add an architecture."
-        )
-    if kind != named.model_type and "architecture" in settings.model_fields_set:
+def _family(settings: ModelSettings, base: Mapping[str, Any], has_weights: bool) -> Family:
+    named, kind = settings.architecture, base.get("model_type")
+    # A run that is under way has its config, and has no use for the class that once described a stock model.
+    if named is None or (has_weights and kind in STOCK_TYPES and ":" in named):
+        family = find_family(kind or "gpt2")
+    else:
+        family = find_family(named)
+    if kind and kind != family.model_type:
+        if named is None:
+            raise UserError(f"model.init_from: a {kind} is more than a language model, and the rest would be lost.")
         raise _contradiction(settings, "architecture", kind)
-    return named if kind == named.model_type else BUILT_IN[kind]
+    return family
 
 
-def _inherited_shape(
-    settings: ModelSettings, block_size: int, vocab_size: int, architecture: Architecture, inherited: Mapping[str, Any]
-) -> dict[str, Any]:
-    shape = {key: value for key, value in architecture.to_settings(inherited).items() if key in SHAPE_KEYS}
+def _shared_keys(settings: ModelSettings, family: Family) -> dict[str, Any]:
+    """Those that have a value and apply."""
+    given = {}
+    for key, value in settings.model_dump(include=set(CONFIG_KEYS), exclude_none=True).items():
+        field, is_default = family.field(key), value == ModelSettings.model_fields[key].default
+        own = next((name for name in settings.config if family.canonical(name) == field != "rope_parameters"), None)
+        if not field and not is_default and key not in _OPTIONAL:
+            raise UserError(f"model.{key} doesn't apply to the {family.model_type} architecture. Leave it out.")
+        if own and not is_default and settings.config[own] != value:
+            raise UserError(f"model.{key} is {value}, and model.config.{own} is {settings.config[own]}. Keep one.")
+        if field:
+            given[key] = settings.config[own] if own else value
+    return given
+
+
+def _own_keys(settings: ModelSettings, config: ModelConfig) -> dict[str, Any]:
+    family = config.family
+    known = {*family.defaults, *family.config_class.attribute_map, *config.values}
+    for name in settings.config.keys() - known:
+        meant = "model.rope_theta" if name == "rope_theta" else near_miss(name, known)
+        hint = f"Did you mean {meant}?" if meant else f"See {family.config_class.__name__} for those that it has."
+        raise UserError(f"model.config.{name} is not a key of {family.model_type}'s config. {hint}")
+    return {family.canonical(name): value for name, value in settings.config.items()}
+
+
+def _with_proportions(config: ModelConfig, given: Mapping[str, Any]) -> ModelConfig:
+    """A config's defaults are those of one large model. The widths that the recipe leaves open follow its own."""
+    family, width, heads = config.family, given.get("n_embd"), given.get("n_head")
+    if not width:
+        return config
+    derived = {"n_kv_head": heads, "head_dim": width // heads} if heads else {}
+    if family.field("qk_rope_head_dim"):  # latent attention's `head_dim` is only the rotary part
+        derived.pop("head_dim", None)
+    if family.model_type in TUNED_FAMILIES and family.model_type != "gpt2":
+        derived["n_inner"] = -(-width // 12) * 32  # 8/3 of the width: three matrices that cost what two of 4 do
+    usual_width = family.defaults[family.field("n_embd") or ""]
+    scaled = {
+        field: given.get("n_inner") or -(-usual * width // usual_width // 32) * 32
+        for field in (family.field("n_inner") or "", *EXPERT_WIDTHS)
+        if isinstance(usual := family.defaults.get(field), int) and usual > 0
+    }
+    if "query_pre_attn_scalar" in family.defaults:  # Gemma's name for the width of a head, in the attention's scale
+        scaled["query_pre_attn_scalar"] = given.get("head_dim") or derived["head_dim"]
+    if "is_decoder" in family.defaults:  # or BERT and its kin would see later tokens
+        scaled["is_decoder"] = True
+    if family.model_type == "gpt2":  # transformers no longer reads n_ctx, but llama.cpp's converter does
+        scaled["n_ctx"] = config.values["n_positions"]
+    return config.with_values(**scaled).changed(**{key: value for key, value in derived.items() if key not in given})
+
+
+def _continued(
+    config: ModelConfig, settings: ModelSettings, given: Mapping[str, Any], block_size: int, vocab_size: int
+) -> ModelConfig:
     if settings.grow:
-        shape["vocab_size"] = max(shape["vocab_size"], vocab_size)
-        shape["n_positions"] = max(shape["n_positions"], settings.n_positions or block_size)
+        has = config.settings
+        grown = {"vocab_size": max(has["vocab_size"], settings.vocab_size or vocab_size)}
+        grown["n_positions"] = max(has.get("n_positions") or 0, settings.n_positions or block_size)
         if settings.rope_theta:  # the usual way to make room for a longer context, and it changes no shape
-            shape["rope_theta"] = settings.rope_theta
-    for key in sorted(settings.model_fields_set & shape.keys()):
-        if (wanted := getattr(settings, key)) is not None and _canonical(wanted) != _canonical(shape[key]):
-            raise _contradiction(settings, key, shape[key])
-    if block_size > shape["n_positions"]:
+            grown["rope_theta"] = settings.rope_theta
+        if (config := config.changed(**grown)).values.get("n_ctx"):
+            config = config.with_values(n_ctx=grown["n_positions"])
+    for key in sorted(given.keys() & SHAPE_KEYS):
+        if _canonical(given[key]) != _canonical(config.settings[key]):
+            raise _contradiction(settings, key, config.settings[key])
+    if block_size > (positions := config.settings.get("n_positions") or block_size):
         raise UserError(
-            f"data.block_size {block_size} is more than the {shape['n_positions']} positions of {settings.init_from}. "
-            "Lower it, or set model.grow=true."
+            f"data.block_size {block_size} is more than the {positions} positions of "
+            f"{settings.init_from or 'the model'}. Lower it, or set model.grow=true."
         )
-    return shape
+    return config.changed(**{key: value for key, value in given.items() if key not in SHAPE_KEYS})
 
 
 def _contradiction(settings: ModelSettings, key: str, inherited: Any) -> UserError:
     grows = key == "n_positions" and (settings.n_positions or 0) > inherited
+    origin = (
+        f"model.init_from {settings.init_from}" if settings.init_from else settings.config_from or "the run's model"
+    )
     return UserError(
-        f"model.{key} is {getattr(settings, key)}, but model.init_from {settings.init_from} has {inherited}. "
+        f"model.{key} is {getattr(settings, key)}, but {origin} has {inherited}. "
         f"Match it, or {'set model.grow=true' if grows else 'leave it out'}."
     )
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        return {**old, **{key: _merged(old.get(key), value) for key, value in new.items()}}
+    return new
 
 
 def _canonical(value: Any) -> Any:

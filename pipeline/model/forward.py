@@ -1,5 +1,7 @@
-"""The forward pass: a stock model's own modules, called from token ids to a loss."""
+"""The forward pass: a stock model, called from token ids to a loss by the fastest paths that are right for it."""
 
+import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -8,12 +10,18 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from pipeline.model import attention, gelu, matmul
+from pipeline.data.loader import Batch
+from pipeline.errors import UserError
+from pipeline.model import attention, experts, gelu, matmul
+from pipeline.model.anatomy import layers, routers
 from pipeline.model.config import ModelConfig
 from pipeline.model.loss import choose_head, next_token_loss
+from pipeline.model.probe import probe
+
+# transformers 5.27 renames the method, and earlier versions have only this name.
+warnings.filterwarnings("ignore", "`gradient_checkpointing_enable` is deprecated", FutureWarning)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -29,91 +37,156 @@ class ForwardSettings:
     sharded_weights: bool = False
     """Whether weights are gathered for each use, as under FSDP and ZeRO-3, so that nothing may keep a copy of them."""
     tuned_kernels: bool = True
-    """Our GELU, oneDNN, TF32, and cuDNN's, flex and variable-length attention, each where it applies."""
+    """Our GELU, oneDNN, TF32, fp32 sums in a matmul, and flex and variable-length attention, each where it applies."""
     fused: bool = True
-    """The chunked loss and fused attention. Without them it is plain matmuls and softmaxes."""
+    """The chunked loss, fused attention and grouped experts. Without them it is the stock forward pass."""
+    cudnn_attention: bool = False
+    compiled_loss: bool = False
+    """The loss's softmax, which can be compiled even where layers can't."""
+    few_labels: bool = False
+    """Whether many positions have no label, so that it pays to wait for the device to say which."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Of a micro-batch."""
+
+    loss: torch.Tensor
+    """The sum over its labels."""
+    block_losses: torch.Tensor
+    """`[rows]`: the same for each block, with no gradient."""
+    hidden_states: torch.Tensor
+    """`[rows, length, width]`, the output layer's input."""
+    routing: experts.Routing | None
 
 
 class TrainingModel(torch.nn.Module):
-    """The module that engines wrap. The loss is inside `forward`, where a sharded output layer is gathered for it.
-
-    It calls the blocks itself. A stock model's `forward` syncs the host to look for packed sequences and, once
-    compiled, builds a dense mask that rules out flash attention (transformers 5.27).
-    """
+    """The module that engines wrap. The loss is inside `forward`, where a sharded output layer is gathered for it."""
 
     def __init__(self, model: PreTrainedModel, config: ModelConfig, settings: ForwardSettings) -> None:
         super().__init__()
         self.model: PreTrainedModel = matmul.speed_up(model, always=settings.sharded_weights)
+        self.settings, self.abilities = settings, probe(config)
         if settings.tuned_kernels:
             gelu.speed_up(model)
-        self.architecture = config.architecture
-        self.settings = settings
         self._head_dim = config.shape.attention_width // config.shape.n_head
-        self._attention_dropout = config.settings.get("attn_pdrop", 0.0)
-        tensor_scales = (settings.compiled or settings.mask_documents) and attention.scale_by_tensors(model)
-        model.config._attn_implementation = attention.ATTENTION if settings.mask_documents or tensor_scales else "sdpa"
-        if settings.compiled:
-            for block in self.architecture.blocks(model):
-                block.compile(dynamic=False)
+        self._attention_dropout = config.settings.get("attn_pdrop") or 0.0
+        if self.abilities.our_attention:
+            model.config._attn_implementation = attention.ATTENTION
+            if settings.compiled or settings.mask_documents:
+                attention.scale_by_tensors(model)
+        elif not settings.fused:
+            model.config._attn_implementation = "eager"
+        experts.choose_kernel(model, self.abilities.grouped_experts and settings.fused)
+        self.routers = experts.Routers(model, found) if (found := routers(config.outline)) else None
+        _keep_tf32_from_rotary_angles(model, settings)
+        if settings.gradient_checkpointing:
+            if not model.supports_gradient_checkpointing:
+                raise UserError(f"transformers' {config.family.model_type} has no train.gradient_checkpointing.")
+            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            model.disable_input_require_grads()
+        for module in self._compiled_modules() if settings.compiled else ():
+            module.compile(dynamic=False)
 
     def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function(self, *arguments)`. Whatever uses the weights goes through here, since engines hook this call."""
         return function(self, *arguments)
 
-    def loss(self, hidden: torch.Tensor, labels: torch.Tensor, gradient_scale: float = 1.0) -> torch.Tensor:
-        """The summed loss of `labels` `[rows, length]`, which are already shifted, given `hidden_states`."""
-        settings, weight = self.settings, self.model.get_output_embeddings().weight
-        if settings.fused:
-            head = choose_head(weight, settings.dtype, gradient_scale, settings.compiled)
-            return next_token_loss(hidden, weight, labels, head)
-        with self.autocast(hidden.device):
-            logits = torch.nn.functional.linear(hidden, weight)
-        return cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
-
-    def hidden_states(self, input_ids: torch.Tensor) -> torch.Tensor:
-        """`[rows, length]` to `[rows, length, width]`, ready for the output layer."""
-        settings, device = self.settings, input_ids.device
-        positions = torch.arange(input_ids.shape[1], device=device)[None]
-        masking: dict[str, Any] = {}
-        if settings.mask_documents:
-            positions = attention.document_positions(input_ids, self.model.config.eos_token_id)
-            if settings.tuned_kernels and attention.can_flex(device, self._head_dim, self._attention_dropout):
-                masking["documents"] = attention.block_mask(positions)
+    def predict(self, batch: Batch, gradient_scale: float = 1.0) -> Prediction:
+        """`gradient_scale` is about what the caller will multiply the loss by."""
+        settings, layer, head = self.settings, self.abilities.output_layer, self.model.get_output_embeddings()
+        with self.autocast(batch.input_ids.device), self._inputs(batch) as inputs:
+            if layer and settings.fused:
+                hidden = self.model.base_model(**inputs)[0]
+                states, weight = hidden if layer.scale == 1 else hidden * layer.scale, head.weight
+                if head.bias is not None:
+                    states, weight = _with_bias(states, weight, head.bias, layer.scale)
+                kernel = choose_head(
+                    weight, settings.dtype, gradient_scale, settings.compiled_loss, layer.cap, settings.tuned_kernels
+                )
+                sparse = settings.few_labels or hidden.is_cpu
+                loss, losses = next_token_loss(states, weight, batch.labels, kernel, skip_unlabelled=sparse)
             else:
-                varlen = settings.tuned_kernels and device.type == "cuda" and self._head_dim % 8 == 0
-                masking["documents"] = attention.Documents(positions, varlen)
-        with self.autocast(device):
-            hidden, keywords = self.architecture.embed(self.model, input_ids, positions)
-            for block in self.architecture.blocks(self.model):
-                if settings.gradient_checkpointing and self.training:
-                    hidden = checkpoint(block, hidden, use_reentrant=False, **keywords, **masking)
-                else:
-                    hidden = block(hidden, **keywords, **masking)
-            return self.architecture.final_norm(self.model)(hidden)
+                reached: list[torch.Tensor] = []
+                with head.register_forward_pre_hook(lambda _, arguments: reached.append(arguments[0])):
+                    logits = self.model(**inputs).logits
+                losses = cross_entropy(logits.flatten(0, 1).float(), batch.labels.flatten(), reduction="none")
+                loss, hidden = losses.sum(), reached[0]
+        block_losses = losses.detach().view_as(batch.labels).sum(dim=1)
+        return Prediction(loss, block_losses, hidden, self.routers.take(len(hidden)) if self.routers else None)
 
     def autocast(self, device: torch.device) -> torch.autocast:
         # Its cache would hold a 16-bit copy of every layer, and each is used only once.
         dtype = self.settings.dtype
         return torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False)
 
+    @contextmanager
+    def _inputs(self, batch: Batch) -> Iterator[dict[str, Any]]:
+        settings, device = self.settings, batch.input_ids.device
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        if not self.abilities.our_attention:
+            yield inputs | ({"position_ids": batch.positions} if settings.mask_documents else {})
+            return
+        tuned, places = settings.tuned_kernels and settings.fused, torch.arange(batch.labels.shape[1], device=device)
+        rows = attention.Rows(
+            batch.positions if settings.mask_documents else places.expand_as(batch.labels),
+            isolated=settings.mask_documents,
+            flex=tuned and attention.can_flex(device, self._head_dim, self._attention_dropout),
+            varlen=tuned and device.type == "cuda" and self._head_dim % 8 == 0,
+            capped=bool(getattr(self.model.config, "attn_logit_softcapping", None)),
+        )
+        with rows.described() as described:
+            # One row of positions serves all, which spares looking each up, and summing their gradients.
+            yield inputs | described | ({} if settings.mask_documents else {"position_ids": places[None]})
+
+    def _compiled_modules(self) -> list[torch.nn.Module]:
+        """One graph serves all layers of a kind, so that compiling takes no longer for a deep model."""
+        body, stack = self.model.base_model, layers(self.model)
+        if os.environ.get("PIPELINE_COMPILE") == "whole" and not self.settings.sharded_weights:
+            return [body]
+        around = (child for child in body.children() if child is not stack and any(True for _ in child.parameters()))
+        return [*stack, *(child for child in around if stack not in child.modules())]
+
+
+def _with_bias(
+    states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, scale: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The bias as one more input that is constant. Eight are added, which keeps rows aligned for tensor cores."""
+    pad = torch.nn.functional.pad
+    return pad(states, (0, 8), value=scale), torch.cat([weight, pad(bias[:, None], (0, 7))], dim=1)
+
+
+def _keep_tf32_from_rotary_angles(model: PreTrainedModel, settings: ForwardSettings) -> None:
+    """transformers 5.17 forms them by a matmul, and TF32 would round a far position's angle by a part of a turn."""
+    before: list[str] = []
+
+    def enter(module: Any, arguments: Any) -> None:
+        before.append(torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+
+    for module in model.base_model.children() if settings.dtype == torch.float32 else ():
+        if "Rotary" in type(module).__name__:
+            module.register_forward_pre_hook(enter)
+            module.register_forward_hook(lambda *_: torch.set_float32_matmul_precision(before.pop()), always_call=True)
+
 
 @contextmanager
 def kernels(device: torch.device, settings: ForwardSettings) -> Iterator[None]:
     """torch's process-wide switches, as `settings` wants them. Forward and backward passes both belong inside."""
     with ExitStack() as stack:
-        if settings.compiled or settings.mask_documents:  # FlexAttention is compiled even where blocks aren't
+        if settings.compiled or device.type == "cuda":  # where the loss and FlexAttention are compiled regardless
             # Past its recompile limit torch runs eager without a word, and earlier runs in this process count too.
-            # `optimize_ddp` cuts graphs at DDP's buckets to let reductions overlap. Ours end with each block as it is.
+            # `optimize_ddp` cuts graphs at DDP's buckets to let reductions overlap. Ours end with each layer as it is.
             stack.enter_context(torch._dynamo.config.patch(recompile_limit=256, optimize_ddp=False))
         if not settings.tuned_kernels:
             stack.callback(setattr, matmul, "ONEDNN", matmul.ONEDNN)
             matmul.ONEDNN = False
-        backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION] * settings.fused + [SDPBackend.MATH]
         if device.type == "cuda":
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("high" if settings.tuned_kernels else "highest")
-            if settings.tuned_kernels and torch.cuda.get_device_capability(device) >= (9, 0):
-                backends.insert(0, SDPBackend.CUDNN_ATTENTION)  # ahead of flash attention on Hopper and later
+            tf32 = settings.tuned_kernels and settings.dtype == torch.float32
+            torch.set_float32_matmul_precision("high" if tf32 else "highest")
         if device.type == "cuda" or not settings.fused:
-            stack.enter_context(sdpa_kernel(backends, set_priority=True))
+            backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION] if settings.fused else []
+            first = [SDPBackend.CUDNN_ATTENTION] if settings.fused and settings.cudnn_attention else []
+            stack.enter_context(sdpa_kernel([*first, *backends, SDPBackend.MATH], set_priority=True))
         yield

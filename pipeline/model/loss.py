@@ -9,9 +9,8 @@ from typing import Any, Protocol
 
 import torch
 
-from pipeline.data.collator import IGNORED
+from pipeline.data.marks import IGNORED
 from pipeline.devices import compile_once
-from pipeline.model.architectures.base import loss_chunk_tokens
 from pipeline.model.matmul import add_weight_gradient, linear
 
 # Tensor cores need aligned rows, and GPT-2's 50,257 is odd.
@@ -19,26 +18,54 @@ _GPU_VOCABULARY_MULTIPLE = 128
 _CPU_TILE_IDS = 1024
 
 
-def choose_head(weight: torch.Tensor, dtype: torch.dtype, gradient_scale: float, compiled: bool) -> "Head":
+def loss_chunk_tokens(vocab_size: int, on_gpu: bool) -> int:
+    """A power of two: enough tokens to keep the matmuls efficient, and logits of at most 1 GB (GPU) or 130 MB."""
+    return max(256, 2 ** ((2**29 if on_gpu else 2**25) // vocab_size).bit_length() // 2)
+
+
+def choose_head(
+    weight: torch.Tensor,
+    dtype: torch.dtype,
+    gradient_scale: float,
+    compiled: bool,
+    cap: float | None = None,
+    tuned: bool = True,
+) -> "Head":
     """The fastest way to compute the output layer, whose `weight` is `[vocabulary, width]`.
 
     `gradient_scale` is what the caller will multiply the loss by before `backward`. It changes no result, but lets
-    fp16 gradients be formed at a size at which they don't underflow.
+    fp16 gradients be formed at a size at which they don't underflow. With a `cap`, the logits are
+    `cap * tanh(products / cap)`.
     """
     if weight.is_cpu and dtype == torch.float32 and len(weight) > 2 * _CPU_TILE_IDS:
-        return TiledHead(_CPU_TILE_IDS)
+        return TiledHead(_CPU_TILE_IDS, cap)
     multiple = _GPU_VOCABULARY_MULTIPLE if weight.is_cuda else 1
-    return WholeHead(dtype, gradient_scale if dtype == torch.float16 else 1.0, multiple, compiled)
+    return WholeHead(dtype, gradient_scale if dtype == torch.float16 else 1.0, multiple, compiled, cap, tuned)
 
 
 def next_token_loss(
-    hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, head: "Head", chunk_tokens: int | None = None
-) -> torch.Tensor:
-    """The summed loss of `labels` `[...]`, given `hidden` `[..., width]` and `weight` `[vocabulary, width]`."""
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    labels: torch.Tensor,
+    head: "Head",
+    chunk_tokens: int | None = None,
+    skip_unlabelled: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The summed loss of `labels` `[...]`, given `hidden` `[..., width]` and `weight` `[vocabulary, width]`.
+
+    Each label's own loss comes too, flat and with no gradient. `skip_unlabelled` waits for the device to count them.
+    """
     chunk_tokens = chunk_tokens or loss_chunk_tokens(len(weight), hidden.is_cuda)
     learning = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    states, labels, kept = hidden.flatten(0, -2), labels.flatten(), None
+    if skip_unlabelled and (count := int((labels != IGNORED).sum())) < len(labels):
+        multiple = min(chunk_tokens, len(labels)) if head.compiled else 1  # so that no new shape is compiled
+        kept = (labels == IGNORED).argsort(stable=True)[: max(1, -(-count // multiple)) * multiple]
     with torch.autocast(hidden.device.type, enabled=False):
-        return _ChunkedLoss.apply(hidden.flatten(0, -2), weight, labels.flatten(), head, chunk_tokens, learning)
+        if kept is None:
+            return _ChunkedLoss.apply(states, weight, labels, head, chunk_tokens, learning)
+        loss, losses = _ChunkedLoss.apply(states[kept], weight, labels[kept], head, chunk_tokens, learning)
+        return loss, losses.new_zeros(len(labels)).index_copy_(0, kept, losses)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -51,19 +78,21 @@ class _ChunkedLoss(torch.autograd.Function):
         head: "Head",
         chunk_tokens: int,
         learning: bool,
-    ) -> torch.Tensor:
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         counted = labels != IGNORED
         targets, matrix = labels * counted, head.prepare(weight)
-        weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if learning else None
+        weight_gradient = torch.zeros_like(matrix, dtype=torch.float32) if learning else None
         chunks = zip(*(tensor.split(chunk_tokens) for tensor in (hidden, targets, counted[:, None])), strict=True)
         scores = [head.score(matrix, len(weight), states, ids, mask, weight_gradient) for states, ids, mask in chunks]
         losses, gradients = zip(*scores, strict=True)
-        if learning:
-            ctx.gradients, ctx.scale = (torch.cat(gradients).to(hidden.dtype), weight_gradient), head.scale
-        return torch.where(counted, torch.cat(losses), 0.0).sum()
+        if weight_gradient is not None:
+            ctx.gradients = torch.cat(gradients).to(hidden.dtype), weight_gradient[: len(weight)]
+            ctx.scale = head.scale
+        ctx.mark_non_differentiable(each := torch.where(counted, torch.cat(losses), 0.0))
+        return each.sum(), each
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, gradient: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients = ctx.gradients
         del ctx.gradients  # they are scaled in place, so a second backward pass must fail
         return *(formed.mul_(gradient / ctx.scale) for formed in gradients), None, None, None, None
@@ -75,6 +104,9 @@ class Head(Protocol):
     @property
     def scale(self) -> float:
         """What its gradients are multiplied by."""
+
+    @property
+    def compiled(self) -> bool: ...
 
     def prepare(self, weight: torch.Tensor) -> torch.Tensor:
         """The matrix to give to `score`, made once for all chunks."""
@@ -90,8 +122,8 @@ class Head(Protocol):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The losses `[tokens]` of `targets`, given `states` `[tokens, width]`.
 
-        Given `weight_gradient`, it adds to that and returns the states' gradient too, both from the tokens that
-        `counted` `[tokens, 1]` marks. That mask goes on the narrow side of each matmul, where it costs nothing.
+        Given `weight_gradient`, shaped as `matrix` is, it adds to that and returns the states' gradient too, both
+        from the tokens that `counted` `[tokens, 1]` marks. That mask goes on the narrow side of each matmul.
         """
 
 
@@ -103,10 +135,20 @@ class WholeHead:
     scale: float = 1.0
     multiple: int = 1
     compiled: bool = False
+    cap: float | None = None
+    tuned: bool = True
 
     def prepare(self, weight: torch.Tensor) -> torch.Tensor:
         padding = -len(weight) % self.multiple
-        return torch.nn.functional.pad(weight.to(self.dtype), (0, 0, 0, padding)) if padding else weight.to(self.dtype)
+        if self.dtype == torch.float32 or self.cap:
+            matrix = weight.to(self.dtype)
+            return torch.nn.functional.pad(matrix, (0, 0, 0, padding)) if padding else matrix
+        # A trained model's logits share an offset, near -90 in GPT-2, where bf16's step is 0.5. Taking away the mean
+        # row takes that away, and changes neither the softmax nor any gradient.
+        matrix = weight.new_empty(len(weight) + padding, weight.shape[1], dtype=self.dtype)
+        torch.sub(weight, weight.mean(dim=0), out=matrix[: len(weight)])
+        matrix[len(weight) :] = 0
+        return matrix
 
     def score(
         self,
@@ -120,43 +162,62 @@ class WholeHead:
         states = states.to(self.dtype)
         logits = linear(states, matrix)
         if weight_gradient is None:
-            return (compile_once(_losses) if self.compiled else _losses)(logits[:, :vocabulary], targets), None
+            return (compile_once(_losses) if self.compiled else _losses)(
+                logits[:, :vocabulary], targets, self.cap
+            ), None
         # A tensor, so that a new loss scale doesn't compile the softmax again.
         scale = states.new_full((), self.scale, dtype=torch.float32) if self.dtype == torch.float16 else None
         softmax = compile_once(_softmax_fusable) if self.compiled else _softmax_in_place
-        losses, gradient = softmax(logits, targets[:, None], vocabulary, scale)
-        weight_gradient += linear(gradient.T, (states * counted).T)[:vocabulary]
+        losses, gradient = softmax(logits, targets[:, None], vocabulary, scale, self.cap)
+        if self.dtype == torch.float32:
+            add_weight_gradient(weight_gradient, gradient, states * counted)
+        elif self.tuned and gradient.is_cuda:  # the matmul's own fp32 sums go straight into the total
+            torch.addmm(weight_gradient, gradient.T, states * counted, torch.float32, out=weight_gradient)
+        else:
+            weight_gradient += gradient.T @ (states * counted)
         return losses, linear(gradient, matrix.T) * counted
 
 
-def _losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none")
+def _losses(logits: torch.Tensor, targets: torch.Tensor, cap: float | None) -> torch.Tensor:
+    values = cap * torch.tanh(logits.float() / cap) if cap else logits.float()
+    return torch.nn.functional.cross_entropy(values, targets, reduction="none")
+
+
+def _cap_in_place(values: torch.Tensor, cap: float) -> torch.Tensor:
+    """Returns the slope. `tanh(x)` is `2 sigmoid(2x) - 1`, which is faster on a CPU."""
+    values.mul_(2 / cap).sigmoid_().mul_(2 * cap).sub_(cap)
+    return torch.addcmul(values.new_ones(()), values, values, value=-1 / cap**2)
 
 
 def _softmax_in_place(
-    logits: torch.Tensor, targets: torch.Tensor, vocabulary: int, scale: torch.Tensor | None
+    logits: torch.Tensor, targets: torch.Tensor, vocabulary: int, scale: torch.Tensor | None, cap: float | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each token's loss, and its gradient by the logits, times `scale`."""
+    """Each token's loss, and its gradient by the products, times `scale`."""
     values = logits.float()
+    slope = _cap_in_place(values, cap) if cap else None
     values[:, vocabulary:] = -torch.inf
     torch.log_softmax(values, dim=1, out=values)
     losses = -values.gather(1, targets)
     values.exp_().scatter_(1, targets, torch.expm1(-losses))
-    return losses[:, 0], (values if scale is None else values.mul_(scale)).to(logits.dtype)
+    for factor in (slope, scale):
+        values = values if factor is None else values.mul_(factor)
+    return losses[:, 0], values.to(logits.dtype)
 
 
 def _softmax_fusable(
-    logits: torch.Tensor, targets: torch.Tensor, vocabulary: int, scale: torch.Tensor | None
+    logits: torch.Tensor, targets: torch.Tensor, vocabulary: int, scale: torch.Tensor | None, cap: float | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The same, written so that the compiler can make one kernel of it, with no fp32 copy of the logits.
 
     It finds a `log_softmax`'s maximum and sum in one read of the logits, where `logsumexp` takes two.
     """
     ids = torch.arange(logits.shape[1], device=logits.device)
-    values = torch.where(ids < vocabulary, logits.float(), -torch.inf)
-    log_probabilities = values.log_softmax(dim=1)
+    capped = cap * torch.tanh(logits.float() / cap) if cap else logits.float()
+    log_probabilities = torch.where(ids < vocabulary, capped, -torch.inf).log_softmax(dim=1)
     losses = -log_probabilities.gather(1, targets)
     gradient = log_probabilities.exp() - (ids == targets).float()
+    if cap:
+        gradient = gradient * (1 - (capped / cap).square())
     return losses[:, 0], (gradient if scale is None else gradient * scale).to(logits.dtype)
 
 
@@ -169,7 +230,9 @@ class TiledHead:
     """
 
     tile_ids: int
+    cap: float | None = None
     scale: float = 1.0
+    compiled: bool = False
 
     def prepare(self, weight: torch.Tensor) -> torch.Tensor:
         return weight
@@ -186,20 +249,23 @@ class TiledHead:
         tiles, probabilities, normalizers = matrix.split(self.tile_ids), [], []
         for tile in tiles:
             values = linear(states, tile)
+            slope = _cap_in_place(values, self.cap) if self.cap else None
             largest = values.amax(dim=1)
             torch.softmax(values, dim=1, out=values)
             normalizers.append(largest - values.amax(dim=1).log())
             if weight_gradient is not None:
-                probabilities.append(values)
+                probabilities.append(values if slope is None else values.mul_(slope))
         by_tile, target_rows = torch.stack(normalizers), matrix[targets]
         normalizer = by_tile.logsumexp(dim=0)
-        losses = normalizer - (states * target_rows).sum(dim=1)
+        target_logits = (states * target_rows).sum(dim=1, keepdim=True)
+        pulls = counted * _cap_in_place(target_logits, self.cap) if self.cap else counted
+        losses = normalizer - target_logits[:, 0]
         if weight_gradient is None:
             return losses, None
 
         shares = (by_tile - normalizer).exp()[:, :, None] * counted
-        states_gradient = -target_rows * counted
-        weight_gradient.index_add_(0, targets, states * counted, alpha=-1)
+        states_gradient = -target_rows * pulls
+        weight_gradient.index_add_(0, targets, states * pulls, alpha=-1)
         for tile, values, share, gradient in zip(
             tiles, probabilities, shares, weight_gradient.split(self.tile_ids), strict=True
         ):

@@ -2,29 +2,51 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from itertools import accumulate
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
+import xxhash
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from pipeline.data.order import stable_seed
+from pipeline.errors import UserError
 from pipeline.model.config import ModelConfig
+from pipeline.recipe.schema.model import TUNED_FAMILIES
 
 Weights = Callable[[str], torch.Tensor]
 """A parameter's name to its value, in fp32 on the CPU."""
+_RESIDUAL = ("c_proj.weight", "o_proj.weight", "down_proj.weight")
+_LARGEST_CONSTRUCTED = 2**20
+_CHECKSUM_ROW = 2**12
 
 
-def skeleton(config: Any) -> PreTrainedModel:
+def skeleton(config: Any, constructed: dict[torch.Tensor, torch.Tensor] | None = None) -> PreTrainedModel:
     """The model of a transformers config, with no memory behind its parameters.
 
     Its buffers are real. Rotary frequencies are in no checkpoint, and built on the meta device they would stay there.
+    `constructed` is filled with what the constructor gave each small parameter.
     """
-    with init_empty_weights(include_buffers=False), no_init_weights():
+
+    def empty(module: torch.nn.Module, name: str, value: torch.nn.Parameter) -> torch.nn.Parameter:
+        parameter = value if value.is_meta else torch.nn.Parameter(value.to("meta"), value.requires_grad)
+        if constructed is not None and not value.is_meta and value.numel() <= _LARGEST_CONSTRUCTED:
+            constructed[parameter] = value.detach()
+        return parameter
+
+    with register_module_parameter_registration_hook(empty), no_init_weights(), torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)  # some buffers are random, and every process needs the same
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.tie_weights()
+    train_every_token(model)
     return model
+
+
+def train_every_token(model: PreTrainedModel) -> None:
+    """An embedding gives its padding id no gradient, and published models pad with tokens that text has too."""
+    model.get_input_embeddings().padding_idx = None
 
 
 def fill(model: PreTrainedModel, weights: Weights) -> PreTrainedModel:
@@ -36,41 +58,70 @@ def fill(model: PreTrainedModel, weights: Weights) -> PreTrainedModel:
 
 
 def parameter_shapes(config: ModelConfig) -> dict[str, torch.Size]:
-    return {name: parameter.shape for name, parameter in skeleton(config.to_transformers()).named_parameters()}
+    return {name: parameter.shape for name, parameter in config.outline.named_parameters()}
 
 
 def checksum(weights: Iterable[torch.Tensor]) -> int:
-    """Of fp32 tensors' bits. An integer sum doesn't depend on the order of its terms, so every device gets the same."""
-    return int(torch.stack([weight.detach().view(torch.int32).sum(dtype=torch.int32) for weight in weights]).sum())
+    """Of fp32 tensors' bits and their places, in 48 bits. The sums are of integers, so every device gets the same."""
+    sums = []
+    for weight in weights:
+        bits = weight.detach().flatten().view(torch.int32)
+        # Odd multipliers by place tell a permutation, and in 64 bits two flipped signs don't cancel.
+        odd = (torch.arange(_CHECKSUM_ROW, device=bits.device) * 2654435761 % 2**20) * 2 + 1
+        for part in bits.split(2**12 * _CHECKSUM_ROW):
+            rows = torch.nn.functional.pad(part, (0, -len(part) % _CHECKSUM_ROW)).view(-1, _CHECKSUM_ROW)
+            sums.append((rows * odd).sum(dim=1))
+    return xxhash.xxh3_64_intdigest(torch.cat(sums).cpu().numpy().tobytes()) >> 16
 
 
 def initial_weights(config: ModelConfig, seed: int) -> Weights:
-    """GPT-2's initialisation. Each parameter is seeded by its name, so every engine starts from the same weights."""
-    shapes, deviation = parameter_shapes(config), config.settings["initializer_range"]
+    """By the family's own rules. Each parameter is seeded by its name, so every engine starts from the same weights."""
+    constructed: dict[torch.Tensor, torch.Tensor] = {}
+    model = skeleton(config.to_transformers(), constructed)
 
+    @torch.no_grad()
     def draw(name: str) -> torch.Tensor:
-        role, values = config.architecture.role(name), torch.empty(shapes[name], dtype=torch.float32, device="cpu")
-        if role.kind in ("norm", "bias"):
-            return values.fill_(role.kind == "norm")
-        # Each block adds to the residual stream twice, and the sum should keep its size at any depth.
-        shrink = math.sqrt(2 * config.shape.n_layer) if role.residual else 1.0
-        generator = torch.Generator().manual_seed(stable_seed(seed, name))
-        return values.normal_(0.0, deviation / shrink, generator=generator)
+        path, _, leaf = name.rpartition(".")
+        holder, empty = model.get_submodule(path), model.get_parameter(name)
+        values = constructed[empty].clone() if empty in constructed else torch.full(empty.shape, math.nan)
+        # Only this parameter is real. As in transformers, each module's rule follows those of the modules inside it.
+        holder._parameters[leaf] = parameter = torch.nn.Parameter(values)
+        modules = list(accumulate(filter(None, path.split(".")), getattr, initial=model))
+        owners = accumulate(modules, lambda owner, each: each if isinstance(each, PreTrainedModel) else owner)
+        with torch.random.fork_rng([]):
+            for module, owner in reversed(list(zip(modules, owners, strict=True))):
+                torch.default_generator.manual_seed(stable_seed(seed, name))
+                owner._init_weights(module)
+            if config.family.model_type in TUNED_FAMILIES and name.endswith(_RESIDUAL):
+                # GPT-2's rule: each layer adds to the residual stream twice, and the sum should keep its size.
+                deviation = config.settings["initializer_range"] / math.sqrt(2 * config.shape.n_layer)
+                parameter.normal_(0.0, deviation, generator=torch.Generator().manual_seed(stable_seed(seed, name)))
+        holder._parameters[leaf] = empty
+        if not parameter.isfinite().all():
+            raise UserError(f"model.architecture: {type(model).__name__}._init_weights gives {name} no values.")
+        return parameter.detach()
 
     return draw
 
 
-def grown_weights(config: ModelConfig, pretrained: Mapping[str, torch.Tensor]) -> Weights:
-    """`pretrained`, with rows added for the tokens and positions that `config` has and it lacks."""
+def grown_weights(config: ModelConfig, pretrained: Mapping[str, torch.Tensor], real_tokens: int) -> Weights:
+    """`pretrained`, with rows for the tokens and positions that it lacks.
+
+    It was trained on ids below `real_tokens`. Any further rows are spare, and are replaced too.
+    """
     shapes = parameter_shapes(config)
+    tokens = {name for name, role in config.roles.items() if role.kind == "embedding"}
+    tokens |= {name.removesuffix("weight") + "bias" for name in tokens} | {"lm_head.bias"}
 
     def grow(name: str) -> torch.Tensor:
-        old, rows = pretrained[name], shapes[name][0]
-        if len(old) == rows:
-            return old
-        if config.architecture.role(name).kind == "positions":
-            return old[torch.arange(rows) % len(old)]  # neighbours stay as alike as they were
-        # A new token's logit is then the mean of the old ones, so it takes next to no probability from them.
-        return torch.cat([old, old.mean(dim=0).expand(rows - len(old), -1)])
+        old, shape = pretrained.get(name), shapes[name]
+        grows = name in tokens or config.roles[name].kind == "positions"
+        if old is None or old.shape[grows:] != shape[grows:] or (grows and len(old) > shape[0]):
+            raise UserError(f"model.config changes the shape of {name}, which model.init_from has no weights for.")
+        if name in tokens and shape[0] == config.shape.vocab_size > real_tokens:
+            # A new token's logit is then the mean of the old ones, so it takes next to no probability from them.
+            real = old[:real_tokens]
+            return torch.cat([real, real.mean(dim=0).expand(shape[0] - len(real), *shape[1:])])
+        return old if old.shape == shape else old[torch.arange(shape[0]) % len(old)]  # neighbours stay alike
 
     return grow

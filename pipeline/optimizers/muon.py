@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pipeline.model.architectures import Role
+from pipeline.model.anatomy import Role
 from pipeline.recipe import OptimizerSettings
 
 Orthogonalize = Callable[[torch.Tensor, Role, torch.Size], torch.Tensor]
@@ -60,7 +60,7 @@ def _iterate_on_gram(x: torch.Tensor) -> torch.Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Each group is one kind of matrix from every layer, stacked, so that it takes one batched matmul.
+    """Each group is one kind of matrix from every layer, or one layer's experts, so that it takes one batched matmul.
 
     As torch's fused optimizers do, it divides gradients by `grad_scale`, and changes nothing if `found_inf` is 1.
     """
@@ -75,9 +75,10 @@ class Muon(torch.optim.Optimizer):
         for parameter, role in roles.items():
             alike[role, parameter.shape].append(parameter)
         groups = [
-            {"params": members[first : first + layers], "role": role, "shape": shape}
+            {"params": members[first : first + count], "role": role, "shape": shape}
             for (role, shape), members in alike.items()
-            for first in range(0, len(members), layers)
+            for count in [layers if len(shape) == 2 else 1]
+            for first in range(0, len(members), count)
         ]
         defaults = {"lr": settings.muon_lr, "momentum": settings.muon_momentum}
         super().__init__(groups, defaults | {"weight_decay": settings.muon_weight_decay})
@@ -89,11 +90,12 @@ class Muon(torch.optim.Optimizer):
         applies = 1 - self.found_inf
         for group in self.param_groups:
             parameters, role, lr = group["params"], group["role"], applies * group["lr"]
-            gradients = torch.stack([parameter.grad for parameter in parameters])
+            gradients = torch.stack([torch.zeros_like(p) if p.grad is None else p.grad for p in parameters])
             gradients.div_(self.grad_scale).nan_to_num_(0.0, 0.0, 0.0)
             momentum = self._momentum(parameters).lerp_(gradients, applies * (1 - group["momentum"]))
-            updates = self._share_out(gradients.lerp_(momentum, group["momentum"]), role, group["shape"])
-            inputs, outputs = group["shape"] if role.transposed else group["shape"][::-1]
+            updates = gradients.lerp_(momentum, group["momentum"]).flatten(0, -3)
+            updates = self._share_out(updates, role, group["shape"]).view_as(gradients)
+            inputs, outputs = group["shape"][-2:] if role.transposed else group["shape"][:-3:-1]
             updates = updates.float().mul_(lr * max(1.0, outputs / role.parts / inputs) ** 0.5)
             if group["weight_decay"]:
                 torch._foreach_mul_(parameters, 1 - lr * group["weight_decay"])

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from pipeline.errors import UserError
-from pipeline.model.architectures import Role
+from pipeline.model.anatomy import Role
 from pipeline.model.config import ModelConfig
 from pipeline.optimizers.muon import Muon, Orthogonalize
 from pipeline.optimizers.width import width_factors
@@ -81,6 +81,11 @@ class Optimizer:
             return {}
         return next((each.state[tensor] for each in self._optimizers if tensor in each.state), {})
 
+    def counts_on_device(self, tensor: torch.Tensor) -> bool:
+        """Where torch's optimizers keep their count of a tensor's steps."""
+        groups = (group for group in self.groups if any(each is tensor for each in group["params"]))
+        return any(group.get("fused") or group.get("capturable") for group in groups)
+
     def set_states(self, states: Mapping[torch.Tensor, dict[str, Any]]) -> None:
         for optimizer in self._optimizers:
             optimizer.state.clear()
@@ -114,11 +119,11 @@ class Optimizer:
 def _ours(
     model: PreTrainedModel, config: ModelConfig, settings: OptimizerSettings, share_out: Orthogonalize
 ) -> list[torch.optim.Optimizer]:
-    factors = width_factors(model, config, settings.base_width)
+    factors = width_factors(config, settings.base_width)
     for_muon: dict[torch.Tensor, Role] = {}
     alike: dict[tuple[bool, float, float], list[torch.Tensor]] = defaultdict(list)
     for name, parameter in model.named_parameters():
-        role, factor = config.architecture.role(name), factors[name].adamw_lr
+        role, factor = config.roles[name], factors[name].adamw_lr
         if role.kind == "matrix" and settings.name == "muon":
             for_muon[parameter] = role
             continue

@@ -21,7 +21,6 @@ from pipeline.model.forward import ForwardSettings, TrainingModel
 from pipeline.model.weights import Weights, fill, skeleton
 from pipeline.optimizers.optimizer import Optimizer
 from pipeline.parallelism import Parallelism
-from pipeline.processes import Processes
 from pipeline.recipe import OptimizerSettings
 from pipeline.runs.checkpoints.format import WEIGHTS, Checkpoint
 from pipeline.runs.checkpoints.packing import unpack
@@ -36,6 +35,7 @@ class EngineSpec:
     parallelism: Parallelism
     device: torch.device
     block_size: int
+    batch_tokens: int
     micro_batch_size: int
     accumulation_steps: int
 
@@ -61,11 +61,12 @@ class Engine(ABC):
     optimizer: Optimizer
     pieces: list[Piece]
     """One for every parameter, though it may be empty."""
-    replicas = Processes()
-    """This process's place among those that hold the same pieces."""
 
     def __init__(self, spec: EngineSpec, start: Weights | Checkpoint) -> None:
         self.spec = spec
+        self.mesh = spec.parallelism.mesh
+        self.replicas = self.mesh.along("replicate")
+        """This process's place among those that hold the same pieces."""
         self._wrapped: Any = None
 
     @abstractmethod
@@ -84,6 +85,23 @@ class Engine(ABC):
     @abstractmethod
     def gradient_norm(self) -> torch.Tensor:
         """Of the whole model's gradient, the same in every process."""
+
+    def gradient(self, piece: Piece) -> torch.Tensor | None:
+        """Flat, between `gradient_norm` and `optimizer_step`."""
+        return None if piece.owner.grad is None else piece.of(piece.owner.grad)
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Over this engine's processes, in place and with no host sync."""
+        if self.spec.parallelism.processes.count > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, piece: Piece, part: torch.Tensor | None) -> torch.Tensor:
+        """The whole tensor, given each process's `part` of it."""
+        whole = torch.zeros(piece.shape.numel(), device=self.spec.device)
+        if self.replicas.is_main and part is not None:
+            whole[piece.start : piece.stop] = part
+        return self.sum(whole).view(piece.shape)
 
     @abstractmethod
     def optimizer_step(self) -> None:
@@ -152,22 +170,17 @@ class Engine(ABC):
             if "exp_avg" in kinds and not saved:  # format 1 kept one count for all parameters
                 state["step"] = torch.tensor(float(checkpoint.manifest.state.updates), device=device)
             state.update(saved.get("parameters", {}).get(piece.parameter, {}))
+            if not self.optimizer.counts_on_device(piece.owner) and torch.is_tensor(state.get("step")):
+                state["step"] = state["step"].cpu()  # or each step would wait for the device, once for each parameter
         self.optimizer.set_states(states)
         self.optimizer.load_shared_state(saved)
 
     @contextmanager
     def whole_model(self) -> Iterator[PreTrainedModel]:
         """The stock model with whole fp32 weights, gathered in every process. Changes to them are kept."""
-        wholes = {}
-        for piece in self.pieces:
-            whole = torch.zeros(piece.shape.numel(), device=self.spec.device)
-            if self.replicas.is_main:
-                whole[piece.start : piece.stop] = piece.of(piece.owner)
-            dist.all_reduce(whole)
-            wholes[piece.parameter] = whole.view(piece.shape)
         parameters = dict(self._gathered_model.named_parameters())
-        for name, parameter in parameters.items():
-            parameter.data = wholes.pop(name)
+        for piece in self.pieces:
+            parameters[piece.parameter].data = self.gather(piece, piece.of(piece.owner))
         yield self._gathered_model
         self.load_weights(lambda name: parameters[name].detach())
         for parameter in parameters.values():

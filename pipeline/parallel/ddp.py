@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
-from pipeline.data.collator import IGNORED
+from pipeline.data.loader import Batch
 from pipeline.model import gelu
-from pipeline.model.architectures import Role
+from pipeline.model.anatomy import Role
 from pipeline.model.forward import TrainingModel
 from pipeline.model.weights import Weights, fill, parameter_shapes, skeleton
 from pipeline.optimizers.muon import orthogonalize_layers, working_dtype
@@ -28,7 +28,6 @@ warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWar
 class DdpEngine(Engine):
     def __init__(self, spec: EngineSpec, start: Weights | Checkpoint) -> None:
         super().__init__(spec, start)
-        self.replicas = spec.parallelism.processes
         shapes = parameter_shapes(spec.config)
         stock = fill(
             skeleton(spec.config.to_transformers()), lambda name: torch.empty(shapes[name], device=spec.device)
@@ -39,12 +38,16 @@ class DdpEngine(Engine):
         self._wrapped = self.model = TrainingModel(stock, spec.config, spec.forward).to(spec.device).train()
         if self.replicas.count > 1:
             self._wrapped = DistributedDataParallel(
-                self.model, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True
+                self.model,
+                broadcast_buffers=False,
+                init_sync=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=self.model.abilities.unused_parameters,
             )
             # DDP regroups its buckets after its first pass, which changes the order of its sums. With an empty batch
             # for that pass, the first step after resuming has the same bits as in an unbroken run.
-            tokens = torch.zeros(spec.micro_batch_size, spec.block_size, dtype=torch.long, device=spec.device)
-            self.forward(lambda model: model.loss(model.hidden_states(tokens), tokens + IGNORED)).backward()
+            blank = Batch.blank(spec.micro_batch_size, spec.block_size, spec.device)
+            self.forward(lambda model: model.predict(blank).loss).backward()
             self.model.zero_grad(set_to_none=False)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:

@@ -1,4 +1,4 @@
-"""FSDP2, on torch's `fully_shard`: each process has some rows of every parameter, and gathers a block at a time."""
+"""FSDP2, on torch's `fully_shard`: each process has some rows of every parameter, and gathers a layer at a time."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,43 +11,41 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from pipeline.model.architectures import Role
+from pipeline.mesh import DIMENSIONS
+from pipeline.model.anatomy import Role, layers
 from pipeline.model.forward import TrainingModel
 from pipeline.model.precision import accept_16_bit_weights
 from pipeline.model.weights import Weights, skeleton
 from pipeline.optimizers.muon import orthogonalize_layers, working_dtype
 from pipeline.optimizers.optimizer import Optimizer
 from pipeline.parallel.base import Engine, EngineSpec, Piece, norm_of
-from pipeline.processes import Processes
 from pipeline.runs.checkpoints.format import Checkpoint
 
 
 class FsdpEngine(Engine):
     def __init__(self, spec: EngineSpec, start: Weights | Checkpoint) -> None:
         super().__init__(spec, start)
-        processes, shards = spec.parallelism.processes, spec.parallelism.shards
-        self._shard = Processes(processes.rank % shards, shards)
-        self.replicas = Processes(processes.rank // shards, processes.count // shards)
-        mesh = init_device_mesh(spec.device.type, (self.replicas.count, shards), mesh_dim_names=("replica", "shard"))
+        self._shard = self.mesh.along("shard")
+        mesh = init_device_mesh(spec.device.type, self.mesh.sizes[:2], mesh_dim_names=DIMENSIONS[:2])
         self._group = mesh.get_group("shard")
         mesh = mesh if self.replicas.count > 1 else mesh["shard"]
 
         stock = skeleton(spec.config.to_transformers())
         self.optimizer = Optimizer(stock, spec.config, spec.optimizer, self._orthogonalize)
         self.model = TrainingModel(stock, spec.config, spec.forward).train()
-        # Blocks are gathered in bf16, to which autocast would round their matrices anyway, and summed in fp32.
+        # Layers are gathered in bf16, to which autocast would round their matrices anyway, and summed in fp32.
         gathered = torch.bfloat16 if spec.forward.dtype == torch.bfloat16 else None
         policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        self._blocks: list[Any] = list(spec.config.architecture.blocks(stock))
-        for block in self._blocks:
+        self._layers: list[Any] = list(layers(stock))
+        for layer in self._layers:
             if gathered:
-                accept_16_bit_weights(block)
+                accept_16_bit_weights(layer)
             fully_shard(
-                block, mesh=mesh, mp_policy=policy, reshard_after_forward=spec.parallelism.reshard_after_forward
+                layer, mesh=mesh, mp_policy=policy, reshard_after_forward=spec.parallelism.reshard_after_forward
             )
         self._wrapped = fully_shard(self.model, mesh=mesh)
-        # Each block is gathered while the one before it computes. For the backward pass torch arranges that itself.
-        for module, following in pairwise([self._wrapped, *self._blocks]):
+        # Each layer is gathered while the one before it computes. For the backward pass torch arranges that itself.
+        for module, following in pairwise([self._wrapped, *self._layers]):
             module.set_modules_to_forward_prefetch([following])
         buffers = dict(self.model.named_buffers())
         self.model.to_empty(device=spec.device)
@@ -84,7 +82,7 @@ class FsdpEngine(Engine):
             piece.owner.grad = self._sharded[piece.parameter].grad = None
 
     def weights_changed(self) -> None:
-        for module in (self._wrapped, *self._blocks):  # after a forward pass with no backward, some stay gathered
+        for module in (self._wrapped, *self._layers):  # after a forward pass with no backward, some stay gathered
             module.reshard()
 
     def _rows(self, rows: int) -> list[int]:
@@ -94,10 +92,12 @@ class FsdpEngine(Engine):
 
     def _orthogonalize(self, stack: torch.Tensor, role: Role, shape: torch.Size) -> torch.Tensor:
         """Each process is sent all the rows of some layers, and sends the results back the same way."""
+        if len(shape) == 3:  # experts are shared out whole
+            return orthogonalize_layers(stack, role) if len(stack) else stack
         rows, ranks, columns = self._rows(shape[0]), range(self._shard.count), shape[1]
-        layers = [len(stack[replace(self._shard, rank=rank).share(len(stack))]) for rank in ranks]
-        mine = layers[self._shard.rank]
-        scattered, gathered = [count * stack.shape[1] for count in layers], [mine * count for count in rows]
+        counts = [len(stack[replace(self._shard, rank=rank).share(len(stack))]) for rank in ranks]
+        mine = counts[self._shard.rank]
+        scattered, gathered = [count * stack.shape[1] for count in counts], [mine * count for count in rows]
 
         received = stack.new_empty(sum(gathered), columns)
         dist.all_to_all_single(received, stack.flatten(0, 1), gathered, scattered, group=self._group)

@@ -22,7 +22,7 @@ from transformers.initialization import no_init_weights
 from pipeline.errors import UserError
 from pipeline.model.forward import TrainingModel
 from pipeline.model.precision import accept_16_bit_weights
-from pipeline.model.weights import Weights, fill, skeleton
+from pipeline.model.weights import Weights, fill, skeleton, train_every_token
 from pipeline.optimizers.muon import orthogonalize_layers
 from pipeline.optimizers.optimizer import Optimizer
 from pipeline.parallel.base import Engine, EngineSpec, Piece
@@ -61,6 +61,7 @@ class ZeroEngine(Engine):
             with deepspeed.zero.Init(config_dict_or_path=config, dtype=dtype), no_init_weights():
                 stock = AutoModelForCausalLM.from_config(deepcopy(stock.config), dtype=dtype)
                 stock.tie_weights()
+                train_every_token(stock)
         else:
             stock = fill(
                 skeleton(stock.config), lambda name: torch.zeros(shapes[name], dtype=dtype, device=spec.device)
@@ -71,6 +72,7 @@ class ZeroEngine(Engine):
             accept_16_bit_weights(stock)
         self.model = TrainingModel(stock, spec.config, spec.forward).train()
         parameters = dict(stock.named_parameters())
+        self._parameters = parameters
         groups = [{"params": [parameters[name] for name in names]} for names in self.optimizer.names if names]
         delegate = _Delegate(groups, self.optimizer.step)
         self._wrapped = _DeepSpeedEngine(
@@ -99,6 +101,14 @@ class ZeroEngine(Engine):
         zero = self._zero
         norm = combine_grad_norm_groups(zero._get_norm_groups()) if self._stage == 3 else zero.scaled_global_norm()
         return norm.to(self.spec.device, torch.float32)
+
+    def gradient(self, piece: Piece) -> torch.Tensor | None:
+        parameter = self._parameters[piece.parameter]
+        if piece.start == piece.stop:
+            return None
+        if self._stage == 3:
+            return self._zero.get_local_fp32_grad_for_param(parameter).flatten()[: piece.stop - piece.start]
+        return parameter._hp_mapping.get_lp_grad_fragment(parameter._index_in_param_group).flatten()
 
     def optimizer_step(self) -> None:
         self._wrapped.step()
@@ -157,9 +167,9 @@ def deepspeed_config(spec: EngineSpec) -> dict[str, Any]:
         "use_multi_rank_bucket_allreduce": parallelism.processes.count > ZERO_REDUCES_TO_OWNERS_UP_TO,
         "reduce_bucket_size": min(ZERO_BUCKET_ELEMENTS, shape.parameters),
         "sub_group_size": ZERO_BUCKET_ELEMENTS,
-        "stage3_max_live_parameters": shape.embedding_parameters + max(2 * shape.block_parameters, reuse // 2),
+        "stage3_max_live_parameters": shape.embedding_parameters + max(2 * shape.layer_parameters, reuse // 2),
         "stage3_max_reuse_distance": reuse,
-        "stage3_prefetch_bucket_size": shape.block_parameters,
+        "stage3_prefetch_bucket_size": shape.layer_parameters,
         "stage3_param_persistence_threshold": 10 * shape.n_embd,
     }
     zero = defaults | {key: value for key, value in given["zero_optimization"].items() if value != "auto"}

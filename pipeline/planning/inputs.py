@@ -13,7 +13,7 @@ from huggingface_hub import try_to_load_from_cache
 from pipeline.errors import UserError
 from pipeline.ingest.files import find_files, is_url
 from pipeline.ingest.tokenizer_cache import named_tokenizer
-from pipeline.model.architectures import Shape
+from pipeline.model.anatomy import Shape
 from pipeline.model.config import ModelConfig, build_config
 from pipeline.model.location import locate, reporting_failures
 from pipeline.recipe import Recipe, Source
@@ -30,13 +30,13 @@ _COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz", ".parquet")
 
 def planned_config(recipe: Recipe, inherited: Mapping[str, Any] | None = None) -> tuple[ModelConfig, list[str]]:
     """The model's config, and what had to be assumed for it. `inherited` is that of `init_from`, if it is at hand."""
-    model, tokenizer, assumed = recipe.model, recipe.data.tokenizer, []
+    model, data, tokenizer, assumed = recipe.model, recipe.data, recipe.data.tokenizer, []
     if model.init_from and not (inherited := inherited or _config_on_disk(model.init_from)):
         assumed.append(f"The shape is the recipe's, since {model.init_from} would have to be downloaded.")
     if not isinstance(tokenizer, str):
         vocabulary = tokenizer.train
     elif tokenizer == "bytes" or Path(tokenizer).exists():
-        vocabulary = named_tokenizer(tokenizer, recipe.data.cache_dir, recipe.data.start_token).vocab_size
+        vocabulary = named_tokenizer(tokenizer, data.cache_dir, data.start_token, False, data.chat_template).vocab_size
     elif inherited:
         vocabulary = inherited["vocab_size"]
     else:
@@ -46,7 +46,6 @@ def planned_config(recipe: Recipe, inherited: Mapping[str, Any] | None = None) -
         if not vocabulary:
             vocabulary = _GPT2_VOCABULARY
             assumed.append(f"{tokenizer} has {vocabulary:,} tokens, like GPT-2's. model.vocab_size says otherwise.")
-    model = model if inherited else model.model_copy(update={"vocab_size": None})
     return build_config(model, recipe.data.block_size, vocabulary, 0, inherited), assumed
 
 

@@ -5,7 +5,8 @@
 
 from dataclasses import astuple, dataclass, replace
 
-from pipeline.model.architectures.base import Shape, loss_chunk_tokens
+from pipeline.model.anatomy import Shape
+from pipeline.model.loss import loss_chunk_tokens
 from pipeline.parallelism import Parallelism
 
 _FP32 = 4
@@ -64,24 +65,25 @@ def zero3_reuse_distance(shape: Shape, bf16: bool) -> int:
 def state_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_gpu: bool, bf16: bool = False) -> Memory:
     """The parts that don't depend on the micro-batch. An optimizer of the user's own is taken to be like AdamW."""
     whole, stage, shards = _FP32 * shape.parameters, parallelism.zero_stage, parallelism.shards
-    share, weight, block = whole // shards, 2 if bf16 else _FP32, shape.block_parameters
-    averages, update, matrix = 2 * share, 0, shape.n_embd * shape.n_inner
-    if optimizer == "muon":  # one average for the blocks' matrices, which it updates a stack at a time
-        averages -= _FP32 * shape.n_layer * shape.block_matrix_parameters // shards
-        update = 4 * _FP32 * -(-shape.n_layer // shards) * matrix
+    share, weight, layer = whole // shards, 2 if bf16 else _FP32, shape.layer_parameters
+    averages, update, matrix = 2 * share, 0, shape.largest_matrix
+    if optimizer == "muon":  # one average for the layers' matrices, which it updates a stack at a time
+        averages -= _FP32 * shape.matrix_parameters // shards
+        stacked = shape.n_layer if shape.active_parameters == shape.parameters else 1  # experts are a stack already
+        update = 4 * _FP32 * -(-stacked // shards) * matrix
     if parallelism.engine == "ddp":
         return Memory(whole, whole, averages, update)
     if parallelism.engine == "fsdp":
-        # What lies outside the blocks stays gathered through a pass, in fp32. A block and the next are gathered, and
-        # that block's gradients are formed while the last one's are being reduced.
-        outside, gathered = whole - _FP32 * shape.n_layer * block, weight * shape.n_layer * block
+        # What lies outside the layers stays gathered through a pass, in fp32. A layer and the next are gathered, and
+        # that layer's gradients are formed while the last one's are being reduced.
+        outside, gathered = whole - _FP32 * shape.parameters_in_layers, weight * shape.parameters_in_layers
         weights = share + outside + gathered * (not parallelism.reshard_after_forward)
-        return Memory(weights, share, averages, update + (3 * weight + _FP32) * block)
+        return Memory(weights, share, averages, update + (3 * weight + _FP32) * layer)
     buckets = 2 * _FP32 * min(ZERO_BUCKET_ELEMENTS, shape.parameters)  # one is filled while the other is reduced
     # DeepSpeed keeps its own fp32 copy of this process's share of the weights, beside AdamW's two averages.
     state = 0 if on_gpu and parallelism.offload_optimizer else share + averages
     if stage == 3:
-        gathered = shape.embedding_parameters + max(2 * block, zero3_reuse_distance(shape, bf16) // 2)
+        gathered = shape.embedding_parameters + max(2 * layer, zero3_reuse_distance(shape, bf16) // 2)
         reducing = _reducing(matrix, weight) if on_gpu else _FP32 * shape.embedding_parameters
         return Memory(weight * (shape.parameters // shards + gathered), share, state, buckets + reducing)
     if bf16:  # gradients are reduced straight into the fp32 share that the update reads
@@ -104,7 +106,7 @@ def training_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_g
     kept = tokens * shape.n_layer * (_FP32 * shape.n_embd if work.gradient_checkpointing else layer)
     in_flight = tokens * (3 * _FP32 * shape.n_embd + 2 * value * shape.n_inner + layer * work.gradient_checkpointing)
     if value < weight:  # autocast's copies of the matrices
-        cast = value * shape.block_matrix_parameters
+        cast = value * shape.layer_matrix_parameters
         if work.gradient_checkpointing or parallelism.shards_weights:
             in_flight += cast * (not (work.bf16 and parallelism.shards_weights))
         else:
@@ -120,7 +122,7 @@ def training_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_g
         buffers = state.buffers + 2 * _FP32 * embedding
         return Memory(state.weights, max(0, gradients), state.optimizer, buffers, activations, logits, runtime)
 
-    # The peak is at one of three times. The first is the backward pass of the last block.
+    # The peak is at one of three times. The first is the backward pass of the last layer.
     buffers = state.buffers + weight * embedding
     # The second is the loss: the output layer's fp32 gradient, a copy of that layer unless it can be used as it is,
     # and then either the softmax's tensors or the matmul's.

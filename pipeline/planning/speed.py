@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pipeline.hardware import Gpu
-from pipeline.model.architectures import Shape
+from pipeline.model.anatomy import Shape
 from pipeline.recipe import Recipe
 
 # Shares of the peak rate. The GPUs' are guesses at a compiled run, and the CPU's is from benchmarks/throughput.py.

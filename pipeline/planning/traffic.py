@@ -3,7 +3,7 @@
 `benchmarks/sharding.py plan` compares these with the collectives that the engines make.
 """
 
-from pipeline.model.architectures.base import Shape
+from pipeline.model.anatomy import Shape
 from pipeline.parallelism import Parallelism
 from pipeline.planning.memory import zero3_reuse_distance
 
@@ -15,16 +15,16 @@ ZERO_REDUCES_TO_OWNERS_UP_TO = 64
 
 def sent_bytes(shape: Shape, parallelism: Parallelism, optimizer: str, bf16: bool, micro_batches: int) -> int:
     count, shards, weight = parallelism.processes.count, parallelism.shards, 2 if bf16 else _FP32
-    gradients, in_blocks = _FP32 * shape.parameters, shape.n_layer * shape.block_parameters
-    muon = shape.n_layer * shape.block_matrix_parameters * (optimizer == "muon")  # its results travel in bf16
+    gradients, in_layers = _FP32 * shape.parameters, shape.parameters_in_layers
+    muon = shape.matrix_parameters if optimizer == "muon" else 0  # its results travel in bf16
     if parallelism.engine == "ddp":
         return _ring(2 * gradients + 2 * muon, count)
     if parallelism.engine == "fsdp":
-        gathered = (1 + parallelism.reshard_after_forward) * weight * in_blocks + _FP32 * (shape.parameters - in_blocks)
+        gathered = (1 + parallelism.reshard_after_forward) * weight * in_layers + _FP32 * (shape.parameters - in_layers)
         within = micro_batches * (gradients + gathered) + (_FP32 + 2) * muon // shards
         return _ring(within, shards) + _ring(2 * gradients // shards, count // shards)
     if parallelism.zero_stage == 3:  # the output layer and the last matrices stay gathered for the backward pass
-        kept = max(zero3_reuse_distance(shape, bf16) // 2, shape.n_embd * shape.n_inner)
+        kept = max(zero3_reuse_distance(shape, bf16) // 2, shape.largest_matrix)
         again = shape.parameters - shape.embedding_parameters - kept
         return _ring(micro_batches * (gradients + weight * (shape.parameters + max(0, again))), count)
     reductions = (micro_batches if parallelism.zero_stage == 2 else 1) * (1 + (count > ZERO_REDUCES_TO_OWNERS_UP_TO))

@@ -41,8 +41,6 @@ def load_recipe(recipe: str | Path, overrides: Iterable[str] | Mapping[str, Any]
 def dump_recipe(recipe: Recipe) -> str:
     """YAML that loads as the same recipe, with every default written out."""
     values = recipe.model_dump(mode="json")
-    if recipe.model.init_from:  # the shape is that model's, so the defaults would contradict it
-        values["model"] = recipe.model.model_dump(mode="json", exclude_unset=True)
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 

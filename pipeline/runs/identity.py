@@ -16,6 +16,8 @@ Identity = dict[str, Any]
 _BEFORE_THE_KEY: Identity = {
     "callbacks": [],
     "model.architecture": "gpt2",
+    "model.config": {},
+    "model.config_from": None,
     "model.n_kv_head": None,
     "model.head_dim": None,
     "model.rope_theta": None,
@@ -30,9 +32,9 @@ def settings_identity(recipe: Recipe, steps_before: int = 0, tokens_before: int 
     """The part that the recipe alone decides, which can be compared before any data is read."""
     identity = recipe.marked(Decides.RUN, Decides.MODEL)
     if recipe.model.init_from:  # which decides the shape, and the first weights
-        inherited = {*recipe.model.marked(Decides.MODEL), "init", "initializer_range"}
+        inherited = {*recipe.model.marked(Decides.MODEL), "init", "initializer_range"} - {"config"}
         identity = {key: value for key, value in identity.items() if key.removeprefix("model.") not in inherited}
-    else:
+    elif not recipe.model.config_from:
         identity["model.n_positions"] = recipe.model.n_positions or recipe.data.block_size
     return identity | {"train.steps": recipe.train.total_steps(steps_before, tokens_before)}
 
@@ -44,6 +46,10 @@ def with_old_values(identity: Mapping[str, Any]) -> Identity:
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """In words. `new` may be only a part of an identity."""
+    if ":" in old.get("model.architecture", "") and "model.config" not in old:
+        # A class described this model, and its recipe may have been upgraded. Its stored config is compared instead.
+        kept = ("model.init_from", "model.mask_documents", "model.attn_pdrop")
+        new = {key: value for key, value in new.items() if key in kept or not key.startswith("model.")}
     old = with_old_values(old)
     words = {
         "data.tokenizer": "data.tokenizer gives other tokens",

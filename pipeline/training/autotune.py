@@ -1,27 +1,34 @@
 """Settles the recipe's `auto`s for this launch, and verifies the result. None of it changes what is trained."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from statistics import median
 from typing import Any
 
 import torch
 
 from pipeline.console import say
+from pipeline.data.loader import Batch
 from pipeline.devices import can_compile, from_every_process, is_out_of_memory, release_memory
 from pipeline.errors import RunFailed, UserError, describe_error
+from pipeline.model.anatomy import layer_kinds, layers
 from pipeline.model.comparison import compare_with_stock, describe, fallbacks
 from pipeline.model.config import ModelConfig
 from pipeline.model.forward import DTYPES, ForwardSettings, TrainingModel, kernels
-from pipeline.model.weights import fill, parameter_shapes, skeleton
+from pipeline.model.probe import quietly
+from pipeline.model.weights import fill, initial_weights, parameter_shapes, skeleton
 from pipeline.parallel import EngineSpec
 from pipeline.parallelism import Parallelism
 from pipeline.planning.memory import GPU_HEADROOM, evened, largest_useful_micro_batch, state_memory
 from pipeline.recipe import Recipe
+from pipeline.recipe.schema.model import TUNED_FAMILIES
 
-# Work in one process, in FLOPs, above which compiling repays itself. It takes about a minute, and saves about a quarter
-# of a GPU's time (at some 1e14 a second) or a twentieth of a CPU's (at some 2e11).
-_WORTH_COMPILING = {"cuda": 3e16, "cpu": 3e14}
+# Work in one process, in FLOPs, above which compiling may repay itself. It takes about a minute, and saves about a
+# quarter of a GPU's time (at some 1e14 a second). Of a CPU's (at some 2e11) it may save as much, or cost a tenth.
+_WORTH_COMPILING = {"cuda": 3e16, "cpu": 2e14}
+_RACE_ROUNDS, _CLEAR_GAIN = 5, 1.03
 
 
 @dataclass(frozen=True)
@@ -32,26 +39,55 @@ class Tuned:
     verification: dict[str, Any] | None
 
 
-def autotune(recipe: Recipe, config: ModelConfig, parallelism: Parallelism, device: torch.device, steps: int) -> Tuned:
+def autotune(
+    recipe: Recipe,
+    config: ModelConfig,
+    parallelism: Parallelism,
+    device: torch.device,
+    steps: int,
+    conversations: bool = False,
+) -> Tuned:
+    """`conversations` don't see each other, and many of their tokens have no label."""
     train, block_size = recipe.train, recipe.data.block_size
     precision = _precision(train.precision, device)
     # By the whole run rather than what is left, so that a resumed run computes as it did before.
     flops = steps * train.batch_tokens * config.shape.flops_per_token(block_size) / parallelism.processes.count
-    compiled = _repays_compiling(flops, parallelism, device) if train.compile == "auto" else train.compile
+    compiled = _repays_compiling(flops, device) if train.compile == "auto" else train.compile
     wanted = ForwardSettings(
         DTYPES[precision],
-        compiled,
-        train.gradient_checkpointing,
-        recipe.model.mask_documents,
-        parallelism.shards_weights,
+        # ZeRO-3's hooks on every module would cut each layer's graph into pieces.
+        compiled=compiled and not (parallelism.zero_stage == 3 and train.compile == "auto"),
+        gradient_checkpointing=train.gradient_checkpointing,
+        mask_documents=recipe.model.mask_documents or conversations,
+        sharded_weights=parallelism.shards_weights,
+        cudnn_attention=_uses_cudnn(train.attention_kernel, config, device),
+        compiled_loss=compiled or (device.type == "cuda" and train.compile == "auto" and can_compile(device)),
+        few_labels=conversations,
     )
-    spec = EngineSpec(config, wanted, recipe.optimizer, parallelism, device, block_size, 0, 0)
-    verify = device.type != "cpu" if train.verify == "auto" else train.verify
+    spec = EngineSpec(config, wanted, recipe.optimizer, parallelism, device, block_size, train.batch_tokens, 0, 0)
+    if wanted.compiled and train.compile == "auto" and device.type == "cpu":
+        faster = _compiling_is_faster(spec, _largest_micro_batch(recipe, spec))
+        spec = replace(spec, forward=replace(wanted, compiled=faster, compiled_loss=faster))
+    verify = not _is_tested(recipe, spec) if train.verify == "auto" else train.verify
     spec, verification = (
         _verified(recipe, spec) if verify else (_sized(recipe, spec, _largest_micro_batch(recipe, spec)), None)
     )
     settled = {"precision": precision, "compile": spec.forward.compiled, "micro_batch_size": spec.micro_batch_size}
     return Tuned(recipe.with_train(**settled, verify=verify), spec, verification)
+
+
+def _is_tested(recipe: Recipe, spec: EngineSpec) -> bool:
+    """Whether our own tests compare this path with stock transformers. They know nothing of another's config."""
+    model = recipe.model
+    plain = model.architecture in TUNED_FAMILIES and not (model.config or model.config_from or model.init_from)
+    return plain and spec.device.type == "cpu"
+
+
+def _uses_cudnn(kernel: str, config: ModelConfig, device: torch.device) -> bool:
+    """It is ahead of flash attention on Hopper and later, but rounds a dropout rate to sixteenths."""
+    if device.type != "cuda" or kernel != "auto":
+        return device.type == "cuda" and kernel == "cudnn"
+    return torch.cuda.get_device_capability(device) >= (9, 0) and not config.settings.get("attn_pdrop")
 
 
 def _verified(recipe: Recipe, wanted: EngineSpec) -> tuple[EngineSpec, dict[str, Any]]:
@@ -99,14 +135,36 @@ def _precision(wanted: str, device: torch.device) -> str:
     return "bf16" if has_bf16 else "fp16" if device.type == "cuda" else "fp32"
 
 
-def _repays_compiling(flops: float, parallelism: Parallelism, device: torch.device) -> bool:
-    if parallelism.zero_stage == 3:  # its hooks on every layer would cut each block into pieces
-        return False
+def _repays_compiling(flops: float, device: torch.device) -> bool:
     if flops < _WORTH_COMPILING.get(device.type, float("inf")):
         return False
     if not (can := can_compile(device)):
         say("Compiling would make this run faster, but needs gcc and g++, Python's headers and, on a GPU, Triton.")
     return can
+
+
+def _compiling_is_faster(spec: EngineSpec, rows: int) -> bool:
+    """On a CPU it depends on the processor and the shape, so a few layers are timed both ways, in turns."""
+    config, eager = spec.config.shallow, replace(spec.forward, compiled=False, compiled_loss=False)
+    tokens = torch.randint(config.shape.vocab_size, (rows, spec.block_size), generator=torch.Generator())
+    batch = Batch.blank(rows, spec.block_size, spec.device)._replace(input_ids=tokens, labels=tokens)
+    stock = (fill(skeleton(config.to_transformers()), initial_weights(config, seed=0)) for _ in range(2))
+    models = [TrainingModel(each, config, way) for each, way in zip(stock, (eager, spec.forward), strict=True)]
+
+    def seconds(model: TrainingModel) -> float:
+        began = time.perf_counter()
+        model.train().predict(batch).loss.backward()
+        return time.perf_counter() - began
+
+    try:
+        with kernels(spec.device, spec.forward):
+            _, *rounds = ([seconds(model) for model in models] for _ in range(1 + _RACE_ROUNDS))
+        gain = median(plain / compiled for plain, compiled in rounds)
+    except Exception:  # a compiler may raise anything, and eager is always there
+        gain = 0.0
+    gain = min(from_every_process(gain))
+    say(f"Compiled, a few layers run at {gain:.2f} times their plain speed on this processor.")
+    return gain > _CLEAR_GAIN
 
 
 def _largest_micro_batch(recipe: Recipe, spec: EngineSpec) -> int:
@@ -151,33 +209,34 @@ def try_sizes(spec: EngineSpec, most: int, limit: Callable[[int], Any]) -> int:
     """The most blocks, up to `most`, whose forward and backward pass fit. 0 if none does.
 
     Running out of memory inside a collective can't be recovered from, so this tries a stand-in before the engine
-    exists: one block used for every layer, which has the real model's activations but not its weights.
+    exists. It has the first layer of each kind in place of all the others, and so their activations but not weights.
     `limit(held_bytes)` is a context that leaves room for the engine, less what the stand-in already holds.
     """
-    config, device = spec.config.changed(n_layer=1), spec.device
-    shapes = parameter_shapes(config)
+    shapes, device = parameter_shapes(spec.config), spec.device
     # Each size would be compiled anew, as would FlexAttention for masking, which keeps no more than SDPA does.
-    settings = replace(spec.forward, compiled=False, mask_documents=False)
+    settings = replace(spec.forward, compiled=False, compiled_loss=False, mask_documents=False)
     if spec.parallelism.zero_stage and settings.dtype == torch.bfloat16:  # its weights need no 16-bit copies either
         settings = replace(settings, sharded_weights=True)
 
     def attempt(rows: int) -> None:
-        stock = fill(skeleton(config.to_transformers()), lambda name: torch.zeros(shapes[name], device=device))
-        blocks: Any = config.architecture.blocks(stock)
-        blocks.extend([blocks[0]] * (spec.config.shape.n_layer - 1))
-        model = TrainingModel(stock, config, settings).train()
-        tokens = torch.zeros(rows, spec.block_size, dtype=torch.long, device=device)
-        model.loss(model.hidden_states(tokens), tokens).backward()
+        stock, kinds = skeleton(spec.config.to_transformers()), layer_kinds(spec.config.outline)
+        for index, first in enumerate(map(kinds.index, kinds)):
+            layers(stock)[index] = layers(stock)[first]
+        fill(stock, lambda name: torch.zeros(shapes[name], device=device))
+        model = TrainingModel(stock, spec.config, settings).train()
+        blank = Batch.blank(rows, spec.block_size, device)
+        model.predict(blank._replace(labels=blank.input_ids)).loss.backward()
 
-    with limit(4 * config.shape.parameters), kernels(device, settings):
+    held = spec.config.shape.parameters - spec.config.shape.parameters_in_layers + spec.config.shape.layer_parameters
+    with limit(4 * held), kernels(device, settings), quietly():
         return largest_that_fits(attempt, most)
 
 
 def largest_that_fits(attempt: Callable[[int], None], most: int) -> int:
-    """Doubles until memory runs out, then bisects."""
+    """Tries the most first, which usually fits, and then bisects."""
     fits, fails = 0, most + 1
     while fits + 1 < fails:
-        size = min(most, max(1, 2 * fits)) if fails > most else (fits + fails) // 2
+        size = most if fails > most else (fits + fails) // 2
         try:
             attempt(size)
             fits = size

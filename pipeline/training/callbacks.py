@@ -1,8 +1,8 @@
 """Users' own code in the training loop. See docs/extending.md. Importing this doesn't import torch."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from pipeline.data.loader import Batch
     from pipeline.parallel import Engine
 
-_HOOKS = ("on_start", "on_step_end", "on_evaluate", "on_save", "on_end")
-_OUR_METRICS = """step tokens seconds loss extra_loss lr grad_norm tokens_per_second mfu loss_scale skipped spike tasks
-val_loss val_perplexity val_bits_per_byte val_sources event time"""
+_HOOKS = ("on_start", "on_before_step", "on_step_end", "on_evaluate", "on_save", "on_end")
+
+_TOO_LATE_OR_EARLY = ("on_before_step", "on_save", "on_end")  # to change the weights
 
 
 class Run:
@@ -48,9 +48,11 @@ class Run:
 
     def log(self, **values: Any) -> None:
         """Add numbers or text to this step's metrics. The main process's values are the ones recorded."""
+        from pipeline.training.metrics import Metrics
+
         for name, value in values.items():
             value = value.tolist() if hasattr(value, "tolist") else value
-            if name in _OUR_METRICS.split():
+            if name in (*Metrics.__annotations__, "event", "time"):
                 raise UserError(f"run.log: {name} is one of the run's own metrics. Choose another name.")
             if not isinstance(value, int | float | str):
                 raise UserError(f"run.log: {name} is a {type(value).__name__}, and should be one number or text.")
@@ -69,6 +71,9 @@ class Callback:
 
     def on_start(self, run: Run) -> None:
         """At each launch, after any checkpoint is loaded."""
+
+    def on_before_step(self, run: Run) -> None:
+        """Before the optimizer's step. Each of `run.model`'s parameters has its whole, unclipped `grad`, to read."""
 
     def on_step_end(self, run: Run) -> None:
         """After the optimizer's step, and before the step's metrics are written."""
@@ -138,7 +143,7 @@ class Callbacks:
         default = getattr(Callback, hook)
         return {name: c for name, c in self._all.items() if getattr(getattr(c, hook), "__func__", None) is not default}
 
-    def fire(self, hook: str, step: int, metrics: dict[str, Any] | None = None) -> None:
+    def fire(self, hook: str, step: int, metrics: dict[str, Any] | None = None, loss_scale: float = 1.0) -> None:
         if not (callbacks := self.overriding(hook)):
             return
         from pipeline.model.weights import checksum
@@ -147,34 +152,51 @@ class Callbacks:
         run = self.run
         run.step, run.metrics = step, {} if metrics is None else metrics
         with self.engine.whole_model() if any(c.uses_model for c in callbacks.values()) else nullcontext() as model:
-            saved = checksum(model.parameters()) if model and hook in ("on_save", "on_end") else None
+            saved = checksum(model.parameters()) if model and hook in _TOO_LATE_OR_EARLY else None
             for name, callback in callbacks.items():
                 run._model = model if callback.uses_model else None
-                getattr(callback, hook)(run)
+                shows_gradients = hook == "on_before_step" and callback.uses_model
+                with self._gradients(name, model, loss_scale) if shows_gradients else nullcontext():
+                    getattr(callback, hook)(run)
                 if run._model is not None:
                     self._refuse_lost_changes(name, model)
             if model:
                 take_main_weights(model)
             if model and saved is not None and saved != checksum(model.parameters()):
                 raise UserError(
-                    f"callbacks: {', '.join(callbacks)} changed the weights in {hook}, after they were saved, so the "
-                    "change would be lost. Make it in on_step_end, where run.steps is the last step."
+                    f"callbacks: {', '.join(callbacks)} changed the weights in {hook}, after they were saved or their "
+                    "gradients were taken. Make the change in on_step_end, where run.steps is the last step."
                 )
         run._model = None
         if metrics is None and run.metrics:
             self.on_logged(step, run.metrics)
 
-    def extra_loss(self, batch: "Batch", hidden: "Tensor") -> list["Tensor"]:
-        """The terms' sum, weighted by the batch's tokens, so that it doesn't depend on how a step is split up."""
+    def extra_loss(self, batch: "Batch", hidden: "Tensor") -> "Tensor | None":
+        """The terms' sum, weighted by the batch's blocks, so that it doesn't depend on how a step is split up."""
         if not self._with_loss:
-            return []
-        total, rows = hidden.new_zeros(()), int((batch.labels[:, 0] >= 0).sum())  # the rest are padding
-        for callback in self._with_loss.values() if rows else ():
+            return None
+        total, real = hidden.new_zeros(()).float(), (batch.labels >= 0).any(dim=1)  # the rest are padding
+        for callback in self._with_loss.values() if (rows := int(real.sum())) else ():
             self.run._model = self.engine.model.model if callback.uses_model else None
-            term = callback.extra_loss(self.run, type(batch)(*(tensor[:rows] for tensor in batch)), hidden[:rows])
-            total = total if term is None else total + term * batch.labels[:rows].numel()
+            term = callback.extra_loss(self.run, type(batch)(*(tensor[real] for tensor in batch)), hidden[real])
+            total = total if term is None else total + term * rows
         self.run._model = None
-        return [total.float()]
+        return total
+
+    @contextmanager
+    def _gradients(self, name: str, model: Any, loss_scale: float) -> Iterator[None]:
+        """Copies, since no edit could find its way back into every engine's own."""
+        engine, parameters = self.engine, dict(model.named_parameters())
+        shown = {p.parameter: engine.gather(p, engine.gradient(p)).div_(loss_scale) for p in engine.pieces}
+        versions, own = [each._version for each in shown.values()], {key: p.grad for key, p in parameters.items()}
+        for key, gradient in shown.items():
+            parameters[key].grad = gradient
+        yield
+        replaced = any(parameters[key].grad is not gradient for key, gradient in shown.items())
+        if replaced or versions != [each._version for each in shown.values()]:
+            raise UserError(f"callbacks: {name} changed a gradient, which would be lost. Do it in your own optimizer.")
+        for key, gradient in own.items():
+            parameters[key].grad = gradient
 
     def state_dict(self) -> dict[str, Any]:
         return {name: callback.state_dict() for name, callback in self._all.items()}

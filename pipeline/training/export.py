@@ -20,8 +20,8 @@ from pipeline.devices import device_name, peak_memory_bytes
 from pipeline.display import task_scores
 from pipeline.errors import RunFailed, UserError
 from pipeline.ingest.tokenizer import Tokenizer, load_tokenizer
-from pipeline.model.config import ModelConfig, build_config, read_config
-from pipeline.model.location import is_hub_name
+from pipeline.model.config import ModelConfig, build_config
+from pipeline.model.location import is_hub_name, read_config
 from pipeline.model.weights import parameter_shapes
 from pipeline.recipe import Recipe, load_recipe
 from pipeline.runs import journal
@@ -65,7 +65,7 @@ def export_checkpoint(name: str | Path, destination: Path) -> Checkpoint:
     if not (run := checkpoint.run).setup.is_dir():
         raise UserError(f"{name} is outside its run folder, whose setup/ has the model's config and tokenizer.")
     recipe, tokenizer = load_recipe(run.recipe), load_tokenizer(run.setup)
-    inherited = read_config(run.setup) if recipe.model.init_from else None
+    inherited = read_config(run.setup)
     config = build_config(recipe.model, recipe.data.block_size, tokenizer.vocab_size, tokenizer.start_id, inherited)
     _write_model(checkpoint, destination.resolve(), recipe, config, tokenizer, _summarize(checkpoint, config))
     return checkpoint
@@ -165,7 +165,7 @@ def _model_card(name: str, recipe: Recipe, config: ModelConfig, summary: dict[st
     start = stages[0]["init_from"] if stages else recipe.model.init_from
     return templates.get_template("card.md.jinja").render(
         name=name,
-        model_type=config.architecture.model_type,
+        model_type=config.family.model_type,
         shape=config.shape,
         recipe=recipe,
         summary=summary,

@@ -1,12 +1,10 @@
 """What a launch says before its first step: what it will do, and what looks like a mistake."""
 
-from contextlib import suppress
-
 from pipeline.console import say
 from pipeline.devices import device_name
-from pipeline.errors import UserError
+from pipeline.model.comparison import describe_paths
 from pipeline.parallel import EngineSpec
-from pipeline.recipe import Recipe, load_recipe
+from pipeline.recipe import Recipe
 from pipeline.recipe.schedule import Schedule
 from pipeline.runs.branching import Origin
 from pipeline.runs.checkpoints.format import Checkpoint
@@ -21,8 +19,10 @@ def announce(
     recipe: Recipe, spec: EngineSpec, sampler: Sampler, schedule: Schedule, origin: Origin, start: Checkpoint | None
 ) -> None:
     steps, engine, count = schedule.steps, spec.parallelism.name, spec.parallelism.processes.count
+    shape = spec.config.shape
+    active = f" ({shape.active_parameters:,} active)" if shape.active_parameters < shape.parameters else ""
     say(
-        f"Training a {spec.config.architecture.model_type} of {spec.config.shape.parameters:,} parameters for "
+        f"Training a {spec.config.family.model_type} of {shape.parameters:,} parameters{active} for "
         f"{steps:,} steps of {recipe.train.batch_tokens:,} tokens, in {recipe.run_dir}"
     )
     for use in sampler.use(steps):
@@ -32,6 +32,7 @@ def announce(
         f"{recipe.train.precision}, {'compiled' if spec.forward.compiled else 'not compiled'}; each step is "
         f"{spec.accumulation_steps} x {spec.micro_batch_size} blocks{' in each process' * (count > 1)}"
     )
+    say(f"  {describe_paths(spec.config, spec.forward)}")
     if start:
         say(f"{'Branching' if start is origin.parent else 'Resuming'} from {start.path}")
     if start and start is origin.parent:
@@ -41,9 +42,9 @@ def announce(
             f"warning: optimizer.warmup_steps is {schedule.warmup_steps:,} and the run has {steps:,} steps, so the "
             "learning rate only rises. Lower it, unless this is a trial."
         )
-    applies = recipe.optimizer.is_ours and spec.config.architecture.model_type == "gpt2"
+    applies = recipe.optimizer.is_ours and any(role.kind == "positions" for role in spec.config.roles.values())
     if recipe.optimizer.position_lr_fraction != 1 and not applies:
-        say("warning: optimizer.position_lr_fraction is not applied. It is for gpt2, under adamw or muon.")
+        say("warning: optimizer.position_lr_fraction is not applied. It is for learned positions, under adamw or muon.")
     for use in sampler.use(steps):
         if use.epochs > _MANY_EPOCHS:
             say(
@@ -53,9 +54,6 @@ def announce(
 
 
 def _warn_of_changes(recipe: Recipe, schedule: Schedule, parent: Checkpoint) -> None:
-    with suppress(UserError):  # its recipe may be gone
-        if load_recipe(parent.run.recipe).data.validation != recipe.data.validation:
-            say(f"warning: data.validation has changed, so {parent.run.path} may have trained on what is now held out.")
     factors = {f"optimizer.{key}": getattr(recipe.optimizer, key) for key in ("base_width", "position_lr_fraction")}
     for change in changes(parent.manifest.identity, factors):
         say(f"warning: {change}, so some learning rates change at once, whatever optimizer.branch_ramp_steps is.")

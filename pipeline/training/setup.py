@@ -18,18 +18,19 @@ from pipeline.data.loader import Loader
 from pipeline.devices import barrier, device_name, pick_device, same_in_every_process
 from pipeline.errors import UserError
 from pipeline.ingest.tasks import AnyTask, load_tasks
-from pipeline.ingest.tokenizer import Tokenizer
+from pipeline.ingest.tokenizer import Tokenizer, load_tokenizer
 from pipeline.ingest.tokenizer_cache import named_tokenizer
-from pipeline.model.config import ModelConfig, build_config, check_tokenizer_fits, read_config
+from pipeline.model.config import ModelConfig, build_config
 from pipeline.model.forward import kernels
 from pipeline.model.loading import read_model
 from pipeline.model.local_attention import with_local_attention
-from pipeline.model.location import is_hub_name, locate
+from pipeline.model.location import is_hub_name, locate, read_config
+from pipeline.model.probe import check_model
 from pipeline.model.weights import Weights, checksum, grown_weights, initial_weights
 from pipeline.optimizers.width import scaled_weights
 from pipeline.parallel import build_engine, distributed
 from pipeline.parallelism import Parallelism
-from pipeline.planning.plan import refuse_what_cannot_fit
+from pipeline.planning.fit import refuse_what_cannot_fit
 from pipeline.recipe import Decides, Recipe, dump_recipe
 from pipeline.recipe.schema.model import SHAPE_KEYS
 from pipeline.runs import journal
@@ -95,12 +96,12 @@ def prepare_run(recipe: Recipe, parallelism: Parallelism, origin: Origin, callba
     inherited = _inherited_config(recipe, earlier)
 
     def config_for(tokenizer: Tokenizer) -> ModelConfig:
-        return build_config(recipe.model, recipe.data.block_size, tokenizer.vocab_size, tokenizer.start_id, inherited)
+        config = build_config(recipe.model, recipe.data.block_size, tokenizer.vocab_size, tokenizer.start_id, inherited)
+        check_model(recipe.model, config, any(source.format == "chat" for source in recipe.data.sources))
+        return config
 
     if not earlier and isinstance(recipe.data.tokenizer, str):
-        config_for(
-            named_tokenizer(recipe.data.tokenizer, recipe.data.cache_dir, recipe.data.start_token)
-        ).to_transformers()
+        config_for(named_tokenizer(recipe.data.tokenizer, recipe.data.cache_dir, recipe.data.start_token))
     if recipe.train.check_memory and not folder.is_finished:
         device = pick_device()
         gpu_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
@@ -110,13 +111,11 @@ def prepare_run(recipe: Recipe, parallelism: Parallelism, origin: Origin, callba
     corpus = prepare_corpus(recipe)
     sampler, config = Sampler(recipe, corpus), config_for(corpus.tokenizer)
     identity = {f"model.{key}": value for key, value in config.settings.items() if key in SHAPE_KEYS}
-    identity |= {"model.architecture": config.architecture.model_type} | origin.identity(recipe)
+    identity |= {"model.architecture": config.family.model_type} | origin.identity(recipe)
     identity |= {"data.tokenizer": corpus.tokenizer.digest} | sampler.identity
     identity["callbacks"] = list(callbacks.overriding("extra_loss"))
     refuse_another_run(folder, identity)
     origin.check(identity)
-    if origin.parent and not inherited and origin.parent.run.setup.is_dir():
-        _refuse_losing_inherited_fields(config, origin.parent.run)
     return PreparedRun(
         recipe, parallelism, folder, origin, corpus, tasks, sampler, config, identity, callbacks.describe()
     )
@@ -160,7 +159,9 @@ def build_trainer(
     run: PreparedRun, launch: Launch, callbacks: Callbacks, stopper: Stopper, lock: RunLock
 ) -> Iterator[Trainer]:
     parallelism, device, checkpoint = run.parallelism, launch.device, launch.checkpoint
-    tuned = autotune(parallelism.resolve(run.recipe), run.config, parallelism, device, run.steps)
+    tuned = autotune(
+        parallelism.resolve(run.recipe), run.config, parallelism, device, run.steps, run.corpus.isolates_documents
+    )
     recipe, spec, schedule = tuned.recipe, tuned.spec, run.origin.schedule(run.recipe.optimizer, run.steps)
     notices.announce(recipe, spec, run.sampler, schedule, run.origin, checkpoint)
     gpu, flops = hardware.identify(device_name(device)), run.config.shape.flops_per_token(spec.block_size)
@@ -197,7 +198,7 @@ def build_trainer(
             compile=spec.forward.compiled,
             verify=tuned.verification,
         )
-        loader = Loader(spec.block_size, spec.micro_batch_size, parallelism.processes, device)
+        loader = Loader(spec.block_size, spec.micro_batch_size, parallelism.mesh.data, device)
         validator = Validator(recipe, run.corpus, run.tasks, engine, loader, stopper.heartbeat)
         yield Trainer(recipe, engine, schedule, run.sampler, validator, checkpointer, callbacks, logger, stopper, state)
         engine.close()
@@ -205,24 +206,32 @@ def build_trainer(
 
 
 def _inherited_config(recipe: Recipe, earlier: RunFolder | None) -> dict[str, Any] | None:
-    """A run that is under way has its own copy, and no longer needs `init_from`."""
-    if (name := recipe.model.init_from) is None:
-        return None
+    """A run that is under way has its own copy, whatever has become of `init_from` or of any default."""
     if earlier and earlier.setup.is_dir():
         return read_config(earlier.setup)
+    if (name := recipe.model.init_from) is None:
+        return None
     config = read_config(name)
     check_tokenizer_fits(recipe, name, config.get("vocab_size", 0))
     return config
 
 
-def _refuse_losing_inherited_fields(config: ModelConfig, parent: RunFolder) -> None:
-    """Some of what a pretrained model computes, such as its rotary scaling, has no recipe key."""
-    ours, theirs = (config.architecture.to_config(config.settings, given) for given in ({}, read_config(parent.setup)))
-    if lost := [name for name, value in theirs.items() if ours.get(name) != value]:
-        raise UserError(
-            f"The model in {parent.path} took its {lost[0]} from model.init_from, and this branch would lose that. "
-            f"Give it the same model.init_from as {parent.recipe}."
-        )
+def check_tokenizer_fits(recipe: Recipe, name: str, vocab_size: int) -> None:
+    """Pretrained weights only make sense with ids that mean what they meant then."""
+    files, data = locate(name, verify=False).files, recipe.data
+    has_own = not Path(files).is_dir() or any(Path(files).glob("tokenizer*")) or (Path(files) / "vocab.json").exists()
+    remedy = f"Set data.tokenizer={files}." if has_own else "Name the tokenizer that it was trained with."
+    if isinstance(data.tokenizer, str):
+        tokenizer = named_tokenizer(data.tokenizer, data.cache_dir, data.start_token)
+        ids = tokenizer.pretrained.get_vocab()
+        old_ids = load_tokenizer(files).pretrained.get_vocab() if has_own else ids
+        if old_ids.items() <= ids.items():
+            if recipe.model.grow or (old_ids == ids and tokenizer.vocab_size <= vocab_size):
+                return
+            remedy = "If it is that tokenizer with tokens added, set model.grow=true."
+    raise UserError(
+        f"data.tokenizer is not the tokenizer of model.init_from {name}, which has {vocab_size:,} ids. {remedy}"
+    )
 
 
 def _first_weights(recipe: Recipe, config: ModelConfig) -> Weights:
@@ -230,7 +239,7 @@ def _first_weights(recipe: Recipe, config: ModelConfig) -> Weights:
         pretrained = read_model(locate(name))
         if not same_in_every_process(checksum(pretrained.parameters())):
             raise UserError(f"The processes read different weights from model.init_from {name}. Give all one copy.")
-        return grown_weights(config, pretrained.state_dict())
+        return grown_weights(config, pretrained.state_dict(), len(pretrained.get_input_embeddings().weight))
     weights = scaled_weights(initial_weights(config, recipe.seed), config, recipe.optimizer.base_width)
     return with_local_attention(weights, config) if recipe.model.init == "local" else weights
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from pipeline.errors import RunFailed
+from pipeline.errors import Diverged
 from pipeline.runs.checkpoints.format import RunState, SpikeState
+from pipeline.training.metrics import Metrics
 
 FIRST_LOSS_SCALE = 2.0**16
 _STEPS_BEFORE_DOUBLING = 2000
@@ -58,16 +59,19 @@ def has_jumped(state: RunState) -> bool:
     return state.spikes.jump_step is not None and state.step + 1 - state.spikes.jump_step >= _JUMP_STEPS
 
 
-def advance(state: RunState, metrics: dict[str, Any]) -> RunState:
+def advance(state: RunState, metrics: Metrics) -> RunState:
     """The state after the step that gave `metrics`."""
     loss, finite = metrics["loss"], math.isfinite(metrics["grad_norm"])
-    changes = {key: metrics[key] for key in ("step", "tokens", "seconds")}
+    changes: dict[str, Any] = {"step": metrics["step"], "tokens": metrics["tokens"], "seconds": metrics["seconds"]}
     changes |= {"updates": state.updates + ("skipped" not in metrics), "last_metrics": metrics}
     if "loss" not in state.first_metrics:
         changes["first_metrics"] = state.first_metrics | {"loss": loss}
-    if metrics.get("val_loss", math.inf) < (math.inf if state.best_val_loss is None else state.best_val_loss):
-        changes |= {"best_step": metrics["step"], "best_val_loss": metrics["val_loss"]}
-
+    if "val_loss" in metrics:
+        # A loss on other tokens says nothing of which step is better.
+        scored = metrics.get("val_fingerprint")
+        best = state.best_val_loss if state.best_fingerprint in (None, scored) else None
+        if metrics["val_loss"] < (math.inf if best is None else best):
+            changes |= {"best_step": metrics["step"], "best_val_loss": metrics["val_loss"], "best_fingerprint": scored}
     scale = state.loss_scale
     if scale and scale > 1 and not finite:  # overflowing is how the scale finds its level
         return state.replace(**changes, loss_scale=scale / 2, steps_at_scale=0)
@@ -92,7 +96,7 @@ def _observe(recent: SpikeState, step: int, loss: float, grad_norm: float) -> Sp
 
 def refuse_to_go_on_if_diverged(state: RunState, max_skipped_steps: int) -> None:
     if state.nonfinite_in_a_row >= max_skipped_steps:
-        raise RunFailed(
+        raise Diverged(
             f"The gradient was not finite for {state.nonfinite_in_a_row} steps in a row, up to step {state.step}. "
             "Start a new run with a lower optimizer.lr, or branch from an earlier checkpoint with train.branch_from, "
             "a lower optimizer.lr and the same length."

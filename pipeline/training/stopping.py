@@ -39,17 +39,22 @@ class Stopper:
     def heartbeat(self) -> None:
         self._beat_at = time.monotonic()
 
-    def agree(self, step: int, save_is_overdue: bool) -> tuple[bool, str | None]:
-        """Whether any process finds a save overdue, and why to stop, if any has a reason."""
-        from pipeline.devices import sum_over_processes
-
+    def reasons(self, step: int) -> set[str]:
+        """Why this process would stop."""
         now = {
             "stop_at_step": step == self._settings.stop_at_step,
             "stop file": self._processes.is_main and self._stop_file.exists(),
             "max_minutes": time.monotonic() >= self._deadline,
             "launcher died": self._launcher not in (None, os.getppid()),  # or orphans would train on, with the lock
         }
-        overdue, *votes = sum_over_processes([save_is_overdue, *(now.get(r) or r in self._heard for r in REASONS)])
+        return self._heard | {reason for reason, holds in now.items() if holds}
+
+    def agree(self, step: int, save_is_overdue: bool) -> tuple[bool, str | None]:
+        """Whether any process finds a save overdue, and why to stop, if any has a reason."""
+        from pipeline.devices import sum_over_processes
+
+        mine = self.reasons(step)
+        overdue, *votes = sum_over_processes([save_is_overdue, *(reason in mine for reason in REASONS)])
         return bool(overdue), next((reason for reason, count in zip(REASONS, votes, strict=True) if count), None)
 
     @contextmanager

@@ -94,4 +94,4 @@ class Validator:
 
 
 def _summed_loss(model: TrainingModel, batch: Batch) -> torch.Tensor:
-    return model.loss(model.hidden_states(batch.input_ids), batch.labels)
+    return model.predict(batch).loss

@@ -79,8 +79,8 @@ def flip_a_bit_on_the_disk(patch):
 
 
 def drop_a_micro_batch(patch):
-    sound = Trainer.train_step
-    patch.setattr(Trainer, "train_step", lambda trainer, step, batches: sound(trainer, step, batches[:1]))
+    sound = Trainer.compute_gradients
+    patch.setattr(Trainer, "compute_gradients", lambda trainer, step, batches: sound(trainer, step, batches[:1]))
 
 
 def block_the_cache(patch):
@@ -91,7 +91,7 @@ def block_the_cache(patch):
     ("plant", "name", "words"),
     [
         (spoil_the_losss_gradient, "loss and gradients", "gradients by up to 2.0e-02"),
-        (drop_a_micro_batch, "one process", "losses differ by 5.0e-01"),
+        (drop_a_micro_batch, "one process", "Beside a plain run with no accumulation, losses differ by"),
         (lose_the_optimizers_state, "save and resume", "came back changed"),
         (lose_adams_count_of_steps, "save and resume", "Beside an unbroken run, losses differ"),
         (flip_a_bit_on_the_disk, "save and resume", "The checkpoint is damaged"),
@@ -108,7 +108,7 @@ def test_a_crash_still_gives_the_table_and_the_json_and_exits_1(monkeypatch):
     def crash(*arguments):
         raise RuntimeError("CUDA error: an illegal memory access\nand advice")
 
-    monkeypatch.setattr(Trainer, "train_step", crash)
+    monkeypatch.setattr(Trainer, "compute_gradients", crash)
     done = command("recipe.yaml", "--output", "check.json")
     report = json.loads(Path("check.json").read_text())
     assert (done.exit_code, report["passed"], report["tokens_per_second"]) == (1, False, None)

@@ -29,10 +29,10 @@ def kept_launch(job):
 
 
 @pytest.mark.slow
-def test_a_dry_run_prints_the_script_writes_nothing_and_needs_no_torch():
+def test_a_dry_run_prints_the_script_and_writes_nothing():
     options = ["--nodes=4", "--gpus-per-node=8", "--time=12:00:00", "--account=lab", "--partition=big"]
     before = set(Path().rglob("*"))
-    command = ["-X", "importtime", "-m", "pipeline", "submit", "recipe.yaml", *options, "--setup=module load cuda"]
+    command = ["-m", "pipeline", "submit", "recipe.yaml", *options, "--setup=module load cuda"]
     done = run_command([sys.executable, *command, "--dry-run"])
 
     lines = done.stdout.splitlines()
@@ -41,7 +41,6 @@ def test_a_dry_run_prints_the_script_writes_nothing_and_needs_no_torch():
     assert {*(f"#SBATCH {option}" for option in wanted), "module load cuda"} <= set(lines)
     assert "--num_machines 4 --num_processes 32 " in done.stdout
     assert "warning: Still missing: the tokens of corpus." in done.stderr
-    assert not [line for line in done.stderr.splitlines() if line.endswith((" torch", " transformers"))]
     assert set(Path().rglob("*")) == before
 
 

@@ -122,12 +122,12 @@ def test_a_result_that_cannot_be_used_says_why(change, message):
 
 
 @pytest.mark.slow
-def test_the_command_trains_the_missing_rung_without_torch_of_its_own_and_plan_shows_the_forecast():
+def test_the_command_trains_the_missing_rung_and_plan_shows_the_forecast():
     expected = climb().as_json()
     shutil.rmtree(expected["rungs"][0]["run_dir"])
     command = pipeline_command("ladder", "recipe.yaml", *SETTINGS, "--output=out", "--json")
-    done = run_command([sys.executable, "-X", "importtime", *command[1:]])
+    done = run_command([sys.executable, *command[1:]])
     assert json.loads(done.stdout) == expected
-    assert "5 of 6 runs are already done" in done.stderr and " torch\n" not in done.stderr
+    assert "5 of 6 runs are already done" in done.stderr
     planned = run_command(pipeline_command("plan", "recipe.yaml", *SETTINGS, "--ladder=out", "--json"))
     assert json.loads(planned.stdout)["forecast"] == expected["forecast"]

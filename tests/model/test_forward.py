@@ -8,9 +8,10 @@ from transformers import AutoModelForCausalLM
 
 from pipeline.data import ShiftCollator
 from pipeline.model import attention, matmul
+from pipeline.model.anatomy import layers
 from pipeline.model.forward import ForwardSettings, TrainingModel, kernels
 from pipeline.model.weights import fill, initial_weights, skeleton
-from tests.runs_for_tests import model_config
+from tests.runs_for_tests import batch_of, model_config
 
 CPU = torch.device("cpu")
 START = 0
@@ -32,7 +33,11 @@ def stock_and_ours(settings=None, **changes):
 
 
 def summed_loss(model, input_ids, labels):
-    return model.loss(model.hidden_states(input_ids), labels)
+    return model.predict(batch_of(input_ids, labels, START)).loss
+
+
+def hidden_states(model, input_ids):
+    return model.predict(batch_of(input_ids, start_id=START)).hidden_states
 
 
 def gradients(model):
@@ -57,7 +62,10 @@ def gradients(model):
         (ForwardSettings(gradient_checkpointing=True), LLAMA, True),
         (ForwardSettings(), QWEN3 | {"vocab_size": 5000}, True),
         (ForwardSettings(sharded_weights=True), QWEN3, False),
-        *(pytest.param(ForwardSettings(compiled=True), c, True, marks=pytest.mark.slow) for c in ({}, LLAMA, QWEN3)),
+        *(
+            pytest.param(ForwardSettings(compiled=True, compiled_loss=True), c, True, marks=pytest.mark.slow)
+            for c in ({}, LLAMA, QWEN3)
+        ),
     ],
 )
 def test_the_collators_batch_gives_stock_transformers_our_loss_and_gradients(settings, changes, onednn, monkeypatch):
@@ -85,8 +93,8 @@ def test_layers_that_differ_in_attention_scale_compile_once():
     counters.clear()
     stock, ours = stock_and_ours(ForwardSettings(compiled=True), n_layer=10, scale_attn_by_inverse_layer_idx=True)
     tokens = torch.randint(50, (2, 16))
-    torch.testing.assert_close(ours.model.lm_head(ours.hidden_states(tokens)), stock(tokens).logits)
-    assert counters["stats"]["unique_graphs"] == 1
+    torch.testing.assert_close(ours.model.lm_head(hidden_states(ours, tokens)), stock(tokens).logits)
+    assert counters["stats"]["unique_graphs"] == 1 + 3  # the two embeddings and the final norm
 
 
 @ARCHITECTURES
@@ -97,7 +105,7 @@ def test_a_later_token_never_changes_an_earlier_logit(mask_documents, changes):
     for place in range(16):
         changed = tokens.clone()
         changed[0, place] = tokens[0, place] % 49 + 1
-        before, after = (ours.model.lm_head(ours.hidden_states(ids))[0] for ids in (tokens, changed))
+        before, after = (ours.model.lm_head(hidden_states(ours, ids))[0] for ids in (tokens, changed))
         assert torch.equal(before[:place], after[:place]) and not torch.equal(before[place], after[place])
 
 
@@ -109,8 +117,9 @@ def test_attention_is_told_to_be_causal_and_given_no_mask(changes, monkeypatch):
         calls.append((options["attn_mask"], options["is_causal"]))
         return attend(*tensors, **options)
 
+    _, ours = stock_and_ours(**changes)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
-    stock_and_ours(**changes)[1].hidden_states(torch.ones(2, 16, dtype=torch.long))
+    hidden_states(ours, torch.ones(2, 16, dtype=torch.long))
     assert calls == [(None, True)] * 2
 
 
@@ -119,7 +128,7 @@ def test_attention_is_told_to_be_causal_and_given_no_mask(changes, monkeypatch):
 def test_with_sharded_weights_backward_keeps_no_copy_or_view_of_a_matrix(dtype, changes):
     (_, ours), saved = stock_and_ours(ForwardSettings(dtype, sharded_weights=True), **changes), []
     tokens = torch.ones(3, 15, dtype=torch.long)
-    matrices = [parameter for parameter in ours.architecture.blocks(ours.model).parameters() if parameter.ndim == 2]
+    matrices = [parameter for parameter in layers(ours.model).parameters() if parameter.ndim == 2]
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda packed: packed):
         summed_loss(ours, tokens, tokens)
     shapes = {tuple(sorted(matrix.shape)) for matrix in matrices}
@@ -137,7 +146,7 @@ def test_a_masked_document_has_the_logits_and_gradients_that_it_has_alone(checkp
     stock, ours = stock_and_ours(ForwardSettings(mask_documents=True, gradient_checkpointing=checkpointing), **changes)
     alone, packed = packed_rows()
     expected = torch.cat([stock(torch.tensor([document])).logits[0] for document in alone])
-    logits = ours.model.lm_head(ours.hidden_states(packed)).flatten(0, 1)
+    logits = ours.model.lm_head(hidden_states(ours, packed)).flatten(0, 1)
     (expected.square().mean() + logits.square().mean()).backward()
     torch.testing.assert_close(logits, expected)
     torch.testing.assert_close(gradients(ours.model), gradients(stock))
@@ -165,8 +174,8 @@ def test_variable_length_attention_is_one_call_with_the_same_logits_and_gradient
     monkeypatch.setattr(attention, "scaled_dot_product_attention", attend)
     for varlen in (False, True):
         monkeypatch.setattr(attention, "Documents", lambda positions, _, varlen=varlen: documents(positions, varlen))
-        calls.clear()
         _, ours = stock_and_ours(ForwardSettings(mask_documents=True), **changes)
+        calls.clear()
         loss = summed_loss(ours, *[packed_rows()[1]] * 2) / 32
         loss.backward()
         results.append((loss, gradients(ours)))
@@ -200,16 +209,16 @@ def test_the_gpus_masking_kernel_gives_the_same_logits(changes, monkeypatch):
     """FlexAttention runs forward on a CPU too."""
     (_, ours), (_, packed) = stock_and_ours(ForwardSettings(mask_documents=True), **changes), packed_rows()
     with torch.no_grad():
-        expected = ours.hidden_states(packed)
+        expected = hidden_states(ours, packed)
         monkeypatch.setattr(attention, "can_flex", lambda *conditions: True)
-        torch.testing.assert_close(ours.hidden_states(packed), expected)
+        torch.testing.assert_close(hidden_states(ours, packed), expected)
 
 
 @pytest.mark.slow
 def test_the_gpus_masking_kernel_skips_tiles_between_documents():
     tokens = torch.ones(1, 512, dtype=torch.long)
     tokens[0, 256] = START
-    tiles = attention.block_mask(attention.document_positions(tokens, START)).to_dense()[0, 0]
+    tiles = attention.block_mask(batch_of(tokens, start_id=START).positions).to_dense()[0, 0]
     assert tiles.tolist() == [[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 1, 1]]
 
 
@@ -230,7 +239,7 @@ def test_blocks_of_8192_tokens_work():
 def test_initial_weights_are_gpt2s_and_depend_on_the_seed_and_name_alone(changes, plain, residual, norm):
     config = model_config(n_layer=8, n_embd=128, initializer_range=0.02, **changes | {"tie_word_embeddings": True})
     model = fill(skeleton(config.to_transformers()), initial_weights(config, seed=1))
-    block = config.architecture.blocks(model)[3]
+    block = layers(model)[3]
     assert model.lm_head.weight is model.get_input_embeddings().weight
     assert block.get_submodule(plain).weight.std().item() == pytest.approx(0.02, rel=0.03)
     assert [block.get_submodule(name).weight.std().item() for name in residual] == pytest.approx([0.005] * 2, rel=0.03)

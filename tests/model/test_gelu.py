@@ -7,7 +7,7 @@ from pipeline import Callback
 from pipeline.model import gelu
 from pipeline.model.forward import ForwardSettings
 from tests.model.test_forward import stock_and_ours
-from tests.runs_for_tests import train_here
+from tests.runs_for_tests import batch_of, train_here
 
 VALUES = torch.cat([torch.linspace(-12, 12, 4801), torch.tensor([-1e9, -1e4, -1e-20, 0, 1e-20, 1e4, 1e9])])
 
@@ -63,5 +63,5 @@ def test_sixteen_bits_keep_torchs_kernel_which_rounds_only_once():
 def test_it_is_one_of_the_tuned_kernels(tuned):
     _, model = stock_and_ours(ForwardSettings(tuned_kernels=tuned))
     with torch.profiler.profile() as profile:
-        model.hidden_states(torch.ones(1, 4, dtype=torch.long))
+        model.predict(batch_of(torch.ones(1, 4, dtype=torch.long)))
     assert ("aten::gelu" in {event.name for event in profile.events()}) != tuned

@@ -6,8 +6,9 @@ from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from pipeline.model import loss as chunked
 from pipeline.model import matmul
-from pipeline.model.loss import TiledHead, WholeHead, choose_head, next_token_loss
+from pipeline.model.loss import TiledHead, WholeHead, choose_head
 
 FP32_HEADS = [
     WholeHead(),
@@ -15,6 +16,10 @@ FP32_HEADS = [
     TiledHead(32),
     pytest.param(WholeHead(multiple=64, compiled=True), marks=pytest.mark.slow),
 ]
+
+
+def next_token_loss(*arguments, **options):
+    return chunked.next_token_loss(*arguments, **options)[0]
 
 
 def problem(spread=1.0):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pipeline import RunFailed
-from pipeline.model.architectures import Role
+from pipeline.model.anatomy import Role
 from pipeline.model.weights import fill, initial_weights, skeleton
 from pipeline.optimizers.muon import Muon, orthogonalize, orthogonalize_layers
 from pipeline.optimizers.optimizer import Optimizer

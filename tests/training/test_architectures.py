@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM, OPTConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from pipeline import UserError, load_recipe
+from pipeline.cluster.plan import make_plan
 from pipeline.data import ShiftCollator
 from pipeline.data.corpus import prepare
 from pipeline.model.loading import load_model
-from pipeline.planning.plan import make_plan
 from tests.runs_for_tests import LLAMA, curve, events, metrics, train_here
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -58,7 +58,7 @@ def test_it_resumes_to_the_bit_and_stock_transformers_gives_its_export_the_same_
         ([*LLAMA, "model.resid_pdrop=0.1"], "model.resid_pdrop doesn't apply to the llama architecture"),
         ([*LLAMA, "model.n_kv_head=3"], "not divisible by n_kv_head 3"),
         ([*LLAMA, "model.head_dim=7"], "rotary positions need an even width"),
-        (["model.architecture=lama"], "should be gpt2, llama, qwen3 or your own"),
+        (["model.architecture=lama"], "lama is not a causal language model of transformers. Did you mean llama"),
         (["model.grow=true"], "no init_from to grow from"),
     ],
 )
@@ -94,19 +94,16 @@ def test_init_from_takes_a_published_models_architecture_and_computes_as_it_does
     assert metrics()[-1]["val_loss"] == pytest.approx(stock_validation_loss("run/model"), rel=1e-5)
     with pytest.raises(UserError, match=r"model\.architecture is gpt2, but model\.init_from published has llama"):
         train_here(*published, "run_dir=other", "model.architecture=gpt2")
-    OPTConfig(vocab_size=257).save_pretrained("published")
-    with pytest.raises(UserError, match="is a opt model, and only gpt2, llama, qwen3 are built in"):
-        train_here(*published, "run_dir=other")
 
 
-def test_a_branch_may_not_lose_what_its_parent_took_from_a_published_model(published):
+def test_a_branch_keeps_what_its_parent_took_from_a_published_model(published):
     train_here(*published, "train.steps=2")
     shape = "model={architecture: llama, n_layer: 2, n_head: 4, n_embd: 32, n_inner: 40, rope_theta: 300}"
     rest = "model={n_kv_head: 4, head_dim: 8, tie_word_embeddings: false, layer_norm_epsilon: 1e-6}"
     branch = "run_dir=branch", "train.branch_from=run", "train.steps=3"
-    with pytest.raises(UserError, match=r"took its rope_parameters from model\.init_from"):
-        train_here(*branch, "data.tokenizer=published", shape, rest)
-    assert train_here(*branch, *published).state == "finished"
+    train_here(*branch, "data.tokenizer=published", shape, rest)
+    config = AutoModelForCausalLM.from_pretrained("branch/model").config
+    assert config.attention_bias and config.rope_parameters["factor"] == 4.0
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])

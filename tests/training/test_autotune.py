@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from pipeline import load_recipe
+from pipeline.data.scoring import spread_offsets
 from pipeline.hardware import identify
 from pipeline.parallelism import Parallelism
 from pipeline.training import autotune
-from pipeline.training.validation import spread_offsets
 from tests.runs_for_tests import assert_same_curve, events, model_config, run_command, train_here
 
 
@@ -46,7 +46,7 @@ from pipeline.parallel import EngineSpec
 from tests.runs_for_tests import model_config
 
 config = model_config(128, n_layer=8, n_inner=2048, activation_function="relu")
-spec = EngineSpec(config, ForwardSettings(tuned_kernels=False), None, Parallelism(), torch.device("cpu"), 128, 0, 0)
+spec = EngineSpec(config, ForwardSettings(tuned_kernels=False), None, Parallelism(), torch.device("cpu"), 128, 0, 0, 0)
 try_sizes(spec, 1, lambda held: contextlib.nullcontext())
 used = psutil.Process().memory_info().vms
 

@@ -289,12 +289,13 @@ for stage in (1, 2, 3):
         assert parameter.dtype == torch.bfloat16
         assert torch.equal(safe_get_full_fp32_param(parameter), draw(name)), "_piece no longer finds the fp32 weights"
     with engine.accumulating(last=True):
-        engine.backward(engine.forward(lambda model: model.loss(model.hidden_states(tokens), tokens)))
+        engine.backward(engine.forward(lambda model: model.predict(batch_of(tokens)).loss))
     norm = torch.cat([safe_get_full_grad(parameter).flatten() for parameter in parameters.values()]).norm()
     torch.testing.assert_close(engine.gradient_norm(), norm)
     engine.optimizer_step()
     engine.load_weights(lambda name: torch.zeros_like(draw(name)))
-    assert not engine.evaluate(lambda model: model.hidden_states(tokens)).any(), "weights_changed left old weights"
+    hidden = engine.evaluate(lambda model: model.predict(batch_of(tokens)).hidden_states)
+    assert not hidden.any(), "weights_changed left old weights"
 """
 
 

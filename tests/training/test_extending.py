@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pipeline import Callback, UserError, load_recipe
-from pipeline.planning.plan import make_plan
+from pipeline.cluster.plan import make_plan
 from pipeline.runs.checkpoints.format import Checkpoint
 from tests.runs_for_tests import assert_same_curve, curve, events, metrics, status, train_each, train_here
 

@@ -139,7 +139,7 @@ def test_what_cannot_fit_is_refused_before_any_data_is_read(override, cause):
 
 
 def test_the_memory_check_can_be_overruled(monkeypatch):
-    monkeypatch.setattr("pipeline.planning.plan._available_bytes", lambda *_: 1000)
+    monkeypatch.setattr("pipeline.planning.fit.available_bytes", lambda *_: 1000)
     with pytest.raises(UserError, match="check_memory"):
         train_here()
     assert train_here("train.check_memory=false").state == "finished"

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pipeline.model.architectures import Role
+from pipeline.model.anatomy import Role
 from pipeline.optimizers import muon
 from pipeline.parallel import ddp
 from pipeline.processes import Processes

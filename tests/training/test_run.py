@@ -177,7 +177,7 @@ def test_what_does_not_fit_init_from_is_refused_before_tokenizing(override, mess
         ("trackers=tensorbored", "tensorbored is not one of"),
         ("trackers=comet_ml", "pip install comet_ml"),
         ("model.activation_function=gleu", "gleu"),
-        ("model.vocab_size=320", "the tokenizer has 257"),
+        ("model.vocab_size=200", "the tokenizer has 257"),
         ("model.init_from=./nowhere", "There is no folder"),
         ("data.sources=.", "would take in the files of run_dir run"),
         ("data.sources=**/*.jsonl", "would take in the files of run_dir run"),

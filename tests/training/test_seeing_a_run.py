@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 
 from pipeline import Callback, UserError, load_recipe
 from pipeline.cli import app
+from pipeline.cluster.plan import make_plan
 from pipeline.evaluation.tasks import evaluate_tasks
 from pipeline.model.loading import load_model
-from pipeline.planning.plan import make_plan
 from pipeline.runs.checkpoints.format import Checkpoint, saved_steps
 from pipeline.runs.folder import RunFolder
 from pipeline.training.export import export_checkpoint

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from pipeline import UserError, load_recipe, train
 from pipeline.cli.train import _finished
+from pipeline.cluster.plan import make_plan
 from pipeline.model.local_attention import with_local_attention
 from pipeline.model.weights import fill, initial_weights, skeleton
 from pipeline.optimizers.optimizer import Optimizer
-from pipeline.planning.plan import make_plan
 from pipeline.recipe import OptimizerSettings
 from tests.runs_for_tests import LLAMA, SPEEDRUN, curve, metrics, model_config, train_here
 

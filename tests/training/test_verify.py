@@ -1,14 +1,18 @@
 """`train.verify`, with faults planted in the paths that it falls back from."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 
 from pipeline import RunFailed
 from pipeline.model import attention, comparison, forward, loss, matmul
 from pipeline.model.comparison import compare_with_stock
 from pipeline.model.forward import ForwardSettings
+from pipeline.model.weights import fill, initial_weights, skeleton
 from pipeline.training import autotune
-from tests.runs_for_tests import assert_same_curve, curve, events, metrics, model_config, status, train_here
+from tests.runs_for_tests import assert_same_curve, batch_of, curve, events, metrics, model_config, status, train_here
 
 pytestmark = pytest.mark.usefixtures("project")
 CPU = torch.device("cpu")
@@ -36,6 +40,7 @@ def fail_to_compile(monkeypatch):
         raise RuntimeError("CppCompileError: no compiler\nand a long log")
 
     monkeypatch.setattr(torch.nn.Module, "compile", broken)
+    monkeypatch.setattr(loss, "compile_once", broken)
 
 
 def spoil_the_matmul_kernel(monkeypatch):
@@ -74,13 +79,72 @@ def test_a_kernel_that_seems_out_of_memory_at_every_size_gives_way_too(monkeypat
 
 
 def test_a_long_context_is_compared_on_its_start(monkeypatch):
+    seen = []
     monkeypatch.setattr(comparison, "_LABELLED_TOKENS", 20)
+    monkeypatch.setattr(comparison, "cross_entropy", lambda *a: seen.append(len(a[0])) or cross_entropy(*a))
     assert compare_with_stock(model_config(48, 300), ForwardSettings(mask_documents=True), 2, 48, CPU).agrees
+    assert seen == [20]
+
+
+def test_a_window_is_compared_even_if_it_is_longer_than_what_is_labelled(monkeypatch):
+    monkeypatch.setattr(comparison, "_LABELLED_TOKENS", 20)
+    config = model_config(48, 300, architecture="mistral", config={"sliding_window": 30})
+    assert compare_with_stock(config, ForwardSettings(), 2, 48, CPU).agrees
+    monkeypatch.setattr(attention.Rows, "mask", lambda rows, window: None)  # after the probe, which would notice too
+    assert not compare_with_stock(config, ForwardSettings(), 2, 48, CPU).agrees
+
+
+def test_every_kind_of_layer_is_compared():
+    gemma = model_config(architecture="gemma3_text", n_layer=14).shallow
+    assert gemma.outline.config.layer_types == ["sliding_attention"] * 5 + ["full_attention"]
+    assert model_config(architecture="smollm3", n_layer=9).shallow.outline.config.no_rope_layers == [1, 1, 1, 0]
+    assert model_config(n_layer=9).shallow.shape.n_layer == 2
+
+
+def test_a_broken_cudnn_costs_only_cudnn():
+    fastest = ForwardSettings(compiled=True, compiled_loss=True, cudnn_attention=True)
+    ways = comparison.fallbacks(fastest)
+    assert ways[:2] == [fastest, replace(fastest, cudnn_attention=False)]
+    assert replace(fastest, compiled=False) in ways and ways[-1] == ForwardSettings(tuned_kernels=False, fused=False)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "capability", "dropout", "used"),
+    [
+        ("auto", 9, 0, True),
+        ("auto", 8, 0, False),
+        ("auto", 9, 0.1, False),
+        ("flash", 9, 0, False),
+        ("cudnn", 8, 0, True),
+    ],
+)
+def test_cudnns_attention_is_chosen_by_the_gpu_and_the_dropout_or_by_a_key(
+    kernel, capability, dropout, used, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
+    assert autotune._uses_cudnn(kernel, model_config(attn_pdrop=dropout), torch.device("cuda")) == used
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [(torch.float32, "high"), (torch.bfloat16, "highest")])
+def test_tf32_is_only_for_fp32_and_never_for_rotary_angles(dtype, precision):
+    config, settings, seen = model_config(architecture="llama"), ForwardSettings(dtype), {}
+    model = forward.TrainingModel(
+        fill(skeleton(config.to_transformers()), initial_weights(config, 0)), config, settings
+    )
+    for name in ("rotary_emb", "norm"):
+        module = model.model.model.get_submodule(name)
+        module.register_forward_pre_hook(
+            lambda *_, name=name: seen.update({name: torch.get_float32_matmul_precision()})
+        )
+    with forward.kernels(torch.device("cuda"), settings):
+        model.predict(batch_of(torch.ones(1, 4, dtype=torch.long)))
+    assert seen == {"rotary_emb": "highest", "norm": precision}
 
 
 def test_a_run_stops_if_no_path_agrees(monkeypatch):
-    sound = forward.TrainingModel.hidden_states
-    monkeypatch.setattr(forward.TrainingModel, "hidden_states", lambda model, ids: sound(model, ids.roll(1, 1)))
+    sound = forward.TrainingModel.predict
+    rolled = lambda model, batch, *scale: sound(model, batch._replace(input_ids=batch.input_ids.roll(1, 1)), *scale)  # noqa: E731
+    monkeypatch.setattr(forward.TrainingModel, "predict", rolled)
     with pytest.raises(RunFailed, match="No way to compute this model here agrees with stock transformers"):
         train_here("train.verify=true")
     assert status()["state"] == "failed" and not metrics()

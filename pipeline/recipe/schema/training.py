@@ -38,14 +38,16 @@ class TrainSettings(Settings):
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Decides.RESULTS] = "auto"
     """`auto` is bf16 on GPUs that have it, fp16 on older ones, and fp32 elsewhere. Updates are always fp32."""
     compile: Annotated[bool | Literal["auto"], Decides.COMMUNICATION] = "auto"
-    """Use `torch.compile`. `auto` does when the run is long enough to repay it."""
+    """Use `torch.compile`. `auto` does when the run is long enough to repay it, and on a CPU only if it is faster."""
     verify: Annotated[bool | Literal["auto"], Decides.COMMUNICATION] = "auto"
-    """Compare the fast path with stock transformers at launch, and fall back if it disagrees. `auto`: on a GPU."""
+    """Compare with stock transformers at launch, and fall back. `auto`: unless this set-up is among the tested."""
+    attention_kernel: Annotated[Literal["auto", "cudnn", "flash"], Decides.COMMUNICATION] = "auto"
+    """On a GPU. `auto` is cuDNN's from the H100 on, without attention dropout. `flash` never uses cuDNN."""
     check_memory: bool = True
     """Refuse at once a run that `plan` knows can't fit. `false` tries anyway."""
     gradient_checkpointing: Annotated[bool, Decides.COMMUNICATION] = False
-    """Recompute each block's activations in the backward pass: less memory, about a third more work."""
-    stop_at_step: Count | None = None
+    """Recompute each layer's activations in the backward pass: less memory, about a third more work."""
+    stop_at_step: Annotated[Count | None, Decides.COMMUNICATION] = None
     """Save and stop after this step. The schedule is unchanged."""
     max_minutes: Positive | None = None
     """Save and stop this long after the launch."""
@@ -79,11 +81,11 @@ class OptimizerSettings(Settings):
     decides = Decides.RUN
 
     name: Annotated[str, name_or_import(*_OUR_OPTIMIZERS), Decides.MODEL] = "adamw"
-    """`adamw`, `muon` (for the blocks' matrices, with AdamW for the rest), or your own as `module:name`."""
+    """`adamw`, `muon` (for the layers' matrices, with AdamW for the rest), or your own as `module:name`."""
     lr: Positive = 6e-4
     """AdamW's peak learning rate."""
     position_lr_fraction: Positive = 1.0
-    """The learning rate of GPT-2's position embeddings, as a share of `lr`."""
+    """The learning rate of learned position embeddings, as a share of `lr`."""
     betas: tuple[ShareBelowOne, ShareBelowOne] = (0.9, 0.95)
     """AdamW's decay rates for its two averages."""
     eps: Positive = 1e-8

@@ -75,6 +75,8 @@ class RunState(Stored):
     spikes: SpikeState = SpikeState()
     best_step: int | None = None
     best_val_loss: float | None = None
+    best_fingerprint: str | None = None
+    """Of the tokens that it was scored on."""
     first_metrics: dict[str, Any] = {}
     """The validation before this run's first step, and that step's loss."""
     last_metrics: dict[str, Any] = {}

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from pipeline.console import say
+from pipeline.data.loader import Batch
 from pipeline.devices import device_name, pick_device
 from pipeline.errors import UserError
 from pipeline.hardware import Gpu, identify
@@ -38,11 +39,12 @@ def measured_speed(recipe: Recipe, config: ModelConfig, gpus: int, card: Gpu | N
     spec = autotune(alone, config, Parallelism(), device, recipe.train.total_steps()).spec
     rows = spec.micro_batch_size
     input_ids, labels = torch.randint(config.shape.vocab_size, (2, rows, block_size), device=device)
+    batch = Batch.blank(rows, block_size, device)._replace(input_ids=input_ids, labels=labels)
     with kernels(device, spec.forward):
         engine = build_engine(spec, initial_weights(config, recipe.seed))
 
         def forward_and_backward() -> torch.Tensor:
-            loss = engine.forward(lambda model: model.loss(model.hidden_states(input_ids), labels)) / labels.numel()
+            loss = engine.forward(lambda model: model.predict(batch).loss) / labels.numel()
             engine.backward(loss)
             return loss
 

@@ -1,0 +1,115 @@
+"""Whether a run fits in memory under a launch file, and with what micro-batch."""
+
+from bisect import bisect
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import psutil
+
+from pipeline.console import size
+from pipeline.errors import UserError
+from pipeline.hardware import Gpu
+from pipeline.model.anatomy import Shape
+from pipeline.parallelism import Parallelism
+from pipeline.planning.inputs import planned_config
+from pipeline.planning.memory import (
+    GPU_HEADROOM,
+    Memory,
+    Pass,
+    evened,
+    largest_useful_micro_batch,
+    state_memory,
+    training_memory,
+)
+from pipeline.planning.traffic import sent_bytes
+from pipeline.recipe import Recipe
+
+# In host memory: a step's token ids and labels, with the next step's, and the Python objects of a layer.
+_HOST_BYTES_PER_TOKEN, _HOST_BYTES_PER_LAYER = 32, 100_000
+
+
+@dataclass(frozen=True)
+class Option:
+    """The run under one launch file."""
+
+    launch: str
+    micro_batch_size: int
+    passes: int
+    """Micro-batches in each step."""
+    memory: Memory
+    fits: bool
+    sent_bytes: int = 0
+    """By each process, in a step."""
+
+
+def refuse_what_cannot_fit(
+    recipe: Recipe, parallelism: Parallelism, inherited: Mapping[str, Any] | None, gpu_bytes: int | None
+) -> None:
+    """Only what is beyond doubt: with the smallest micro-batch allowed, and no memory left free."""
+    shape, train, on_gpu = planned_config(recipe, inherited)[0].shape, recipe.train, gpu_bytes is not None
+    blocks = min(
+        1 if train.micro_batch_size == "auto" else train.micro_batch_size, parallelism.blocks_per_process(recipe)
+    )
+    bf16 = train.precision == "bf16" or (on_gpu and train.precision == "auto")
+    work = Pass(blocks, recipe.data.block_size, 2 if on_gpu or bf16 else 4, train.gradient_checkpointing, bf16=bf16)
+    model = replace(training_memory(shape, parallelism, recipe.optimizer.name, on_gpu, work), buffers=0).total
+    batch = _HOST_BYTES_PER_TOKEN * train.batch_tokens // parallelism.processes.count
+    host, host_bytes = (
+        batch + _HOST_BYTES_PER_LAYER * shape.n_layer,
+        available_bytes(parallelism.processes.count_on_node, None),
+    )
+    for needed, available, where in ((host + model * (not on_gpu), host_bytes, "host"), (model, gpu_bytes, "GPU")):
+        if available and needed > available:
+            cause = (
+                f"a step of {train.batch_tokens:,} tokens"
+                if where == "host" and batch > needed / 2
+                else f"a model of {shape.parameters:,} parameters"
+            )
+            raise UserError(
+                f"With {cause}, each process needs about {size(needed)} of {where} memory under {parallelism.name}, "
+                f"and has {size(available)}. `pipeline plan` shows what fits. train.check_memory=false tries anyway."
+            )
+
+
+def option_for(recipe: Recipe, shape: Shape, parallelism: Parallelism, card: Gpu | None) -> Option:
+    train, share, gpus = recipe.train, parallelism.blocks_per_process(recipe), parallelism.processes.count
+    room = available_bytes(gpus, card) * (1 - GPU_HEADROOM if card else 1)
+    # A process copies its share of a checkpoint to write it in the background, which the last one needs not.
+    intervals = recipe.checkpoint.every_steps, recipe.checkpoint.keep_every_steps
+    copies = any(every and every < train.total_steps() for every in intervals)
+    host_copy = checkpoint_bytes(recipe, shape) // gpus if copies and not card else 0
+
+    value_bytes, bf16 = 4 if planned_precision(recipe, card) == "fp32" else 2, planned_precision(recipe, card) == "bf16"
+    block_size, dropout = recipe.data.block_size, bool(recipe.model.attn_pdrop)
+
+    def memory(blocks: int) -> Memory:
+        work = Pass(blocks, block_size, value_bytes, train.gradient_checkpointing, dropout, blocks >= share, bf16)
+        needed = training_memory(shape, parallelism, recipe.optimizer.name, card is not None, work)
+        return replace(needed, buffers=needed.buffers + host_copy)
+
+    useful = min(share, largest_useful_micro_batch(shape, recipe.data.block_size, card is not None))
+    if train.micro_batch_size != "auto":
+        blocks = min(train.micro_batch_size, share)
+    elif card:
+        blocks = evened(share, max(1, bisect(range(1, useful + 1), room, key=lambda blocks: memory(blocks).total)))
+    else:
+        blocks = evened(share, useful)
+    passes = -(-share // blocks)
+    sent = sent_bytes(shape, parallelism, recipe.optimizer.name, bf16, passes)
+    return Option(parallelism.name, blocks, passes, memory(blocks), memory(blocks).total <= room, sent)
+
+
+def available_bytes(processes: int, card: Gpu | None) -> int:
+    return card.memory_bytes if card else psutil.virtual_memory().total // processes
+
+
+def planned_precision(recipe: Recipe, card: Gpu | None) -> str:
+    if recipe.train.precision != "auto":
+        return recipe.train.precision
+    return "fp32" if card is None else "bf16" if card.has_bf16 else "fp16"
+
+
+def checkpoint_bytes(recipe: Recipe, shape: Shape) -> int:
+    state = state_memory(shape, Parallelism(), recipe.optimizer.name, on_gpu=False)
+    return state.weights + state.optimizer
