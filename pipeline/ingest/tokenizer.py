@@ -33,6 +33,9 @@ _FORMAT, _RULES = "clm_pipeline_format", "clm_pipeline"
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _OPTIONS = ("chat_template", "padding_side", "truncation_side", "clean_up_tokenization_spaces")
 _KEPT = (*_ROLES, *_OPTIONS, "additional_special_tokens", "extra_special_tokens")
+_VARIED_TEXT = (
+    "It's  THEY'LL caf\xe9 cafe\u0301 \ufb01x_y(1234567.89);\r\n\n\t\u65e5\u672c\u8a9e \u0414\u0430 \U0001f600?! "
+)
 _CHOICES = "Give a Hub name, a folder that holds a tokenizer, a tokenizer.json, or `bytes`"
 _CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 COMPANION_FILES = (*_CONFIGS, "tokenizer.json", "vocab.json", "merges.txt", "chat_template.jinja")
@@ -176,6 +179,24 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=False)
+
+    def departure_from(self, original: "Tokenizer") -> str | None:
+        """Why this is neither `original` nor that with tokens added, if it isn't."""
+        if not original.backend.get_vocab().items() <= self.backend.get_vocab().items():
+            return "its ids stand for other tokens"
+
+        def rules(tokenizer: Tokenizer) -> tuple[Any, list[Any]]:
+            """The first by what they do, since versions of transformers spell the same rules in several ways."""
+            backend, model = tokenizer.backend, orjson.loads(tokenizer.backend.to_str())["model"]
+            text = backend.normalizer.normalize_str(_VARIED_TEXT) if backend.normalizer else _VARIED_TEXT
+            words = (
+                [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)] if backend.pre_tokenizer else text
+            )
+            return (model["type"], words), model["vocab"] if model["type"] == "Unigram" else model.get("merges", [])
+
+        (words, pieces), (original_words, original_pieces) = rules(self), rules(original)
+        same = words == original_words and pieces[: len(original_pieces)] == original_pieces
+        return None if same else "it splits text in another way"
 
     def render_chat(self, messages: list[dict[str, Any]], add_generation_prompt: bool = False) -> str:
         """The text of transformers' `apply_chat_template`."""

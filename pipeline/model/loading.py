@@ -34,6 +34,8 @@ def load_model(name: str | Path, device: torch.device | None = None) -> LoadedMo
 
 def read_model(location: ModelLocation) -> PreTrainedModel:
     """On the CPU, in fp32 and in eval mode."""
+    with reporting_failures(location.files):
+        location.register_own_family()
     if location.checkpoint:
         model = fill(skeleton(AutoConfig.from_pretrained(location.files)), location.checkpoint.reader().weights).eval()
         model.generation_config = read_generation_config(location.files) or model.generation_config
@@ -50,7 +52,11 @@ def _read_published(location: ModelLocation) -> PreTrainedModel:
     try:
         with reporting_failures(location.files):
             model, report = AutoModelForCausalLM.from_pretrained(
-                location.files, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+                location.files,
+                dtype=torch.float32,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                trust_remote_code=False,
             )
     finally:
         logging.set_verbosity(verbosity)

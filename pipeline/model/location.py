@@ -1,5 +1,6 @@
 """What a MODEL argument names: a run folder, its best step, a checkpoint, a model folder or a Hub name."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,10 +14,13 @@ from pipeline.errors import UserError
 from pipeline.runs.checkpoints.format import BEST, MANIFEST, Checkpoint, find_checkpoint
 from pipeline.runs.folder import RunFolder
 
-# A key in config.json that marks a model as ours, so that its documents start with its EOS.
-ORIGIN_MARK = "documents_start_with_eos"
-# Our key in config.json: the longest blocks that the model was trained on. Its later positions may be untrained.
+# Our keys in config.json.
 TRAINED_CONTEXT = "clm_pipeline_trained_context"
+"""The longest blocks that the model was trained on. Its later positions may be untrained."""
+OWN_FAMILY = "clm_pipeline_architecture"
+"""The `module:name` of a user's own model."""
+BUFFERS = "clm_pipeline_buffers"
+"""Only in a run's setup/: what `model.init_from` had learned outside its parameters, which no checkpoint holds."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,13 @@ class ModelLocation:
         files = Path(self.files)
         run = RunFolder(files.parent)
         return run if files in (run.setup, run.model) and run.record.is_file() else None
+
+    def register_own_family(self) -> None:
+        """Only for a run. No model that was downloaded gets to name a module to import."""
+        from pipeline.model.families import find_family
+
+        if self.run and (reference := json.loads(Path(self.files, "config.json").read_bytes()).get(OWN_FAMILY)):
+            find_family(reference)
 
     def unrecorded_context(self, config: Mapping[str, Any]) -> dict[str, int]:
         """`TRAINED_CONTEXT` for a run from before that key, whose recipe tells unless it continued another model."""
@@ -54,7 +65,8 @@ def read_config(name: str | Path) -> dict[str, Any]:
 
     location = locate(name, verify=False)
     with reporting_failures(name):
-        config: dict[str, Any] = AutoConfig.from_pretrained(location.files).to_dict()
+        location.register_own_family()
+        config: dict[str, Any] = AutoConfig.from_pretrained(location.files, trust_remote_code=False).to_dict()
     return config | location.unrecorded_context(config)
 
 

@@ -3,47 +3,46 @@
 Both come from a checkpoint on disk, so they are the same under every engine, and any checkpoint can be exported.
 """
 
-import math
+import json
 import platform
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from statistics import median
 from typing import TYPE_CHECKING, Any
 
 import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from safetensors import SafetensorError
 from transformers import GenerationConfig
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 
 from pipeline.console import perplexity
 from pipeline.devices import device_name, peak_memory_bytes
 from pipeline.display import task_scores
-from pipeline.errors import RunFailed, UserError
+from pipeline.errors import Diverged, RunFailed, UserError
 from pipeline.ingest.tokenizer import Tokenizer, load_tokenizer
-from pipeline.model.config import ModelConfig, build_config
-from pipeline.model.location import is_hub_name, read_config
-from pipeline.model.weights import parameter_shapes
+from pipeline.model.config import ModelConfig
+from pipeline.model.families import STOCK_TYPES, find_family
+from pipeline.model.location import BUFFERS, is_hub_name, read_config, read_generation_config, trained_context
+from pipeline.model.weights import skeleton
 from pipeline.recipe import Recipe, load_recipe
-from pipeline.runs import journal
-from pipeline.runs.branching import Origin, lineage
-from pipeline.runs.checkpoints.format import Checkpoint, checkpoint_path, find_checkpoint, write_tensors
-from pipeline.runs.folder import FORMAT, RunFolder
+from pipeline.runs.checkpoints.format import Checkpoint, checkpoint_path, find_checkpoint, saved_steps, write_tensors
+from pipeline.runs.folder import RunFolder
 from pipeline.runs.lineage import EXPORT_FILE, for_export
 from pipeline.storage import replacing_folder, write_json
+from pipeline.training.summary import summarize, when_reached
 
 if TYPE_CHECKING:
     from pipeline.training.setup import PreparedRun
 
 _PACKAGES = ("clm-pipeline", "torch", "transformers", "accelerate", "deepspeed", "tokenizers")
 _MARKDOWN_ESCAPES = {ord(mark): f"&#{ord(mark)};" for mark in "&<>[]|`*_\\\n\r"}
-# How much higher than its first loss a run's last few must be for it to have diverged, and not merely stood still.
-_WORSE, _LAST_STEPS = 1.1, 5
 
 
 def finish(run: "PreparedRun", device: torch.device) -> dict[str, Any]:
     folder, checkpoint = run.folder, Checkpoint(checkpoint_path(run.folder, run.steps))
-    summary = _summarize(checkpoint, run.config)
-    summary["target"] = _target(folder, run.recipe.eval.target_loss, run.origin, summary["initial_val_loss"])
+    summary = summarize(checkpoint, run.config)
+    summary["target"] = when_reached(folder, run.recipe.eval.target_loss, run.origin, summary["initial_val_loss"])
     summary["versions"] = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
     summary["hardware"] = {
         "device": device_name(device),
@@ -52,112 +51,117 @@ def finish(run: "PreparedRun", device: torch.device) -> dict[str, Any]:
         "peak_memory_bytes": peak_memory_bytes(device),
         "platform": platform.platform(),
     }
-    _write_model(checkpoint, folder.model, run.recipe, run.config, run.corpus.tokenizer, summary)
+    _write_model([checkpoint], folder.model, run.recipe, _stored_config(folder), summary)
     write_json(folder.summary, summary)
     return summary
 
 
-def export_checkpoint(name: str | Path, destination: Path) -> Checkpoint:
-    """`name` is a checkpoint, a run folder for its newest, or `RUN:best`."""
+def export_checkpoint(name: str | Path, destination: Path, average: int = 1) -> Checkpoint:
+    """`name` is a checkpoint, a run folder for its newest, or `RUN:best`.
+
+    The weights are the mean of the `average` checkpoints that end with that one.
+    """
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise UserError(f"{destination} is already there, and would be lost. Choose a new folder.")
     checkpoint = find_checkpoint(Path(name).expanduser())
     if not (run := checkpoint.run).setup.is_dir():
         raise UserError(f"{name} is outside its run folder, whose setup/ has the model's config and tokenizer.")
-    recipe, tokenizer = load_recipe(run.recipe), load_tokenizer(run.setup)
-    inherited = read_config(run.setup)
-    config = build_config(recipe.model, recipe.data.block_size, tokenizer.vocab_size, tokenizer.start_id, inherited)
-    _write_model(checkpoint, destination.resolve(), recipe, config, tokenizer, _summarize(checkpoint, config))
+    steps = [step for step in saved_steps(run) if step < checkpoint.manifest.state.step]
+    if not 1 <= average <= 1 + len(steps):
+        raise UserError(
+            f"--average should be from 1 to {1 + len(steps)}, the number of checkpoints that {run.path} has up to that "
+            f"step, not {average}. A run keeps as many as checkpoint.keep says."
+        )
+    earlier = [find_checkpoint(checkpoint_path(run, step)) for step in reversed(steps[: average - 1])]
+    config = _stored_config(run)
+    _write_model(
+        [*earlier, checkpoint], destination.resolve(), load_recipe(run.recipe), config, summarize(checkpoint, config)
+    )
     return checkpoint
 
 
-def _summarize(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Any]:
-    run, state = checkpoint.run, checkpoint.manifest.state
-    events: dict[str, list[dict[str, Any]]] = {}
-    for event in journal.read_lines(run.events):
-        events.setdefault(event.get("event", ""), []).append(event)
-    # A checkpoint of format 1 has neither, and one resumed from it has no first validation.
-    first = events.get("validation", [{}])[-1] | state.first_metrics
-    last = state.last_metrics or next(
-        (line for line in journal.read_lines(run.metrics) if line["step"] == state.step), {}
-    )
-    if None in (last.get("val_loss", 0), last.get("loss", 0)):
-        raise RunFailed(
-            f"The loss at step {state.step} is not finite, so the model was not exported. Start a new run with a "
-            "lower optimizer.lr."
-        )
-    # Validation alone can't tell: it also rises when a model forgets, or learns its corpus by heart.
-    trained_worse = median(state.spikes.losses[-_LAST_STEPS:] or [0]) > _WORSE * (first.get("loss") or math.inf)
-    names = (run.read_record() or {}).get("validation") or list(last.get("val_sources", ["validation"]))
-    before, after = (each.get("val_sources") or dict.fromkeys(names, each.get("val_loss")) for each in (first, last))
-    verified = [start.get("verify") for start in events.get("start", [{}])]
-    samples = {e["prompt"] + e["text"]: e for e in events.get("sample", ()) if e["step"] == state.step}
-    return {
-        "format": FORMAT,
-        "steps": state.step,
-        "tokens": state.tokens,
-        "parameters": config.shape.parameters,
-        "seconds": state.seconds,
-        "diverged": trained_worse and last.get("val_loss", math.inf) > (first.get("val_loss") or 0),
-        "loss": last.get("loss"),
-        "initial_loss": first.get("loss"),
-        **{key: value for key, value in last.items() if key.startswith("val_") or key == "tasks"},
-        "initial_val_loss": first.get("val_loss"),
-        "initial_val_perplexity": first.get("val_perplexity"),
-        "validation": {
-            name: {"before": before.get(name), "after": loss} for name, loss in after.items() if loss is not None
-        },
-        "best": {"step": state.best_step, "val_loss": state.best_val_loss} if state.best_step else None,
-        "lineage": lineage(run, state),
-        "verify": next((each for each in verified if each and each["fell_back"]), verified[-1]),
-        "samples": [{"prompt": event["prompt"], "text": event["text"]} for event in samples.values()],
-    }
-
-
-def _target(run: RunFolder, loss: float | None, origin: Origin, initial_loss: float | None) -> dict[str, Any] | None:
-    """The run's own first validation that reached `loss`. If none did, its step, tokens and seconds are None."""
-    if loss is None:
-        return None
-    lines = [line for line in journal.read_lines(run.metrics) if "val_loss" in line or line["step"] == origin.step]
-    seconds = next((line["seconds"] for line in lines if line["step"] == origin.step), 0.0)
-    start = {"step": origin.step, "tokens": origin.tokens, "seconds": seconds, "val_loss": initial_loss}
-    own = (line for line in lines if line["step"] > origin.step)  # a parent's may be of another text
-    first = next((line for line in (start, *own) if line.get("val_loss") is not None and line["val_loss"] <= loss), {})
-    return {"val_loss": loss} | {key: first.get(key) for key in ("step", "tokens", "seconds")}
+def _stored_config(run: RunFolder) -> ModelConfig:
+    values = read_config(run.setup)
+    return ModelConfig(find_family(values.pop("model_type")), values)
 
 
 def _write_model(
-    checkpoint: Checkpoint,
-    folder: Path,
-    recipe: Recipe,
-    config: ModelConfig,
-    tokenizer: Tokenizer,
-    summary: dict[str, Any],
+    checkpoints: list[Checkpoint], folder: Path, recipe: Recipe, config: ModelConfig, summary: dict[str, Any]
 ) -> None:
-    reader, stock_config = checkpoint.reader(), config.to_transformers()
-    weights = {name: reader.weights(name) for name in parameter_shapes(config)}
-    if spoiled := next((name for name, weight in weights.items() if not weight.isfinite().all()), None):
-        raise RunFailed(f"{spoiled} in {checkpoint.path} is not finite, so the model was not exported.")
-    card = _model_card(checkpoint.run.path.name, recipe, config, summary)
+    """What `save_pretrained` writes. In transformers 5.27 that call imports DeepSpeed, which takes seconds, prints to
+    stdout, and can fail on a GPU machine that has no CUDA toolkit."""
+    run, model = checkpoints[-1].run, skeleton(config.to_transformers())
+    tokenizer, tensors = load_tokenizer(run.setup), _tensors(model, checkpoints)
+    generation = read_generation_config(run.setup) or GenerationConfig.from_model_config(model.config)
+    steps = [checkpoint.manifest.state.step for checkpoint in checkpoints]
+    card = _model_card(run.path.name, recipe, config, tokenizer, summary, steps)
     try:
         with replacing_folder(folder) as draft:
-            # What `save_pretrained` writes. In transformers 5.27 that call imports DeepSpeed, which takes seconds,
-            # prints to stdout, and can fail on a GPU machine that has no CUDA toolkit.
-            stock_config.save_pretrained(draft)
-            GenerationConfig.from_model_config(stock_config).save_pretrained(draft)
-            write_tensors(weights, draft / "model.safetensors")
-            tokenizer.save(draft)
-            write_json(draft / EXPORT_FILE, for_export(checkpoint.run, recipe.data.cache_dir))
+            write_json(draft / "config.json", _config_json(model, draft))
+            # Its `save_pretrained` refuses settings that published models have, such as a temperature without sampling.
+            generation.to_json_file(draft / "generation_config.json")
+            write_tensors(tensors, draft / "model.safetensors")
+            tokenizer.save(draft, trained_context(model.config))
+            write_json(draft / EXPORT_FILE, for_export(run, recipe.data.cache_dir))
             (draft / "README.md").write_text(card + "\n", encoding="utf-8")
     except (OSError, SafetensorError) as error:
         raise RunFailed(f"Could not write {folder}: {error}. The checkpoint is whole: mend that and rerun.") from None
 
 
-def _model_card(name: str, recipe: Recipe, config: ModelConfig, summary: dict[str, Any]) -> str:
+def _tensors(model: Any, checkpoints: list[Checkpoint]) -> dict[str, torch.Tensor]:
+    """In the layout of the family's published files, where each expert, say, has tensors of its own."""
+    readers = [checkpoint.reader() for checkpoint in checkpoints]
+    tensors = {name: value for name, value in model.state_dict().items() if not value.is_meta}  # persistent buffers
+    for name, _ in model.named_parameters():
+        first, *others = (reader.weights(name) for reader in readers)
+        tensors[name] = sum(others, first) / len(readers) if others else first
+        if not tensors[name].isfinite().all():
+            raise Diverged(f"{name} in {checkpoints[-1].path} is not finite, so the model was not exported.")
+    return {name: value.contiguous() for name, value in revert_weight_conversion(model, tensors).items()}
+
+
+def _config_json(model: Any, folder: Path) -> dict[str, Any]:
+    """The code of a user's own model is copied to `folder`."""
+    config = model.config
+    values = json.loads(config.to_json_string())
+    values.pop(BUFFERS, None)
+    if config.model_type not in STOCK_TYPES:
+        named = {"AutoConfig": config, "AutoModelForCausalLM": model}
+        values["auto_map"] = {
+            auto: f"{Path(files[0]).stem}.{type(own).__name__}"
+            for auto, own in named.items()
+            if (files := custom_object_save(own, folder))
+        }
+    if rope := getattr(config, "rope_parameters", None):
+        both = values | _rope_for_transformers_4(config.model_type, rope)
+        # Version 5 reads those keys too, and for a family that 4 never had it may take them amiss.
+        if type(config).from_dict(json.loads(json.dumps(both))).rope_parameters == rope:
+            return both
+    return values
+
+
+def _rope_for_transformers_4(model_type: str, rope: dict[str, Any]) -> dict[str, Any]:
+    """It knows nothing of `rope_parameters`, and would run with its default base in silence."""
+    main = dict(rope.get("full_attention") or rope)
+    keys = {key: main.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in main}
+    if main.get("rope_type", "default") != "default":
+        # Phi-3 takes no other keys in it than these three.
+        phi = {"type": main["rope_type"]} | {key: main.get(key) for key in ("short_factor", "long_factor")}
+        keys["rope_scaling"] = phi if model_type == "phi3" else main
+    if model_type.startswith("gemma3"):
+        keys["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+    if model_type.startswith("gpt_neox"):
+        keys |= {"rotary_emb_base": keys["rope_theta"], "rotary_pct": keys.get("partial_rotary_factor", 1.0)}
+    return keys
+
+
+def _model_card(
+    name: str, recipe: Recipe, config: ModelConfig, tokenizer: Tokenizer, summary: dict[str, Any], steps: list[int]
+) -> str:
     """The card is published, so it names Hub repositories but no local path."""
     templates = Environment(loader=PackageLoader("pipeline.training", ""), undefined=StrictUndefined, trim_blocks=True)
     templates.filters |= {"text": lambda text: text.translate(_MARKDOWN_ESCAPES), "perplexity": perplexity}
-    templates.filters["task_scores"] = task_scores
+    templates.filters |= {"task_scores": task_scores, "python": repr}
     stages, sources = summary["lineage"], dict[str, dict[str, Any]]()
     for source in (source for stage in stages for source in stage["sources"]):
         earlier = sources.get(source["digest"], {}).get("trained_tokens", 0)
@@ -166,7 +170,12 @@ def _model_card(name: str, recipe: Recipe, config: ModelConfig, summary: dict[st
     return templates.get_template("card.md.jinja").render(
         name=name,
         model_type=config.family.model_type,
+        is_stock=config.family.model_type in STOCK_TYPES,
         shape=config.shape,
+        context=trained_context(config.outline.config) or recipe.data.block_size,
+        tokenizer=tokenizer,
+        chats=any(source.format == "chat" and source.weight != 0 for source in recipe.data.sources),
+        steps=steps,
         recipe=recipe,
         summary=summary,
         sources=sources.values(),

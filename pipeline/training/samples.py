@@ -14,22 +14,30 @@ _SAMPLER = Sampler(temperature=1.0, top_k=50, top_p=1.0)
 _PROMPT_BYTES, _SEARCH_TOKENS = 20, 200
 
 
-def write_samples(recipe: Recipe, corpus: Corpus, context_tokens: int, predictor: Predictor) -> list[dict[str, str]]:
-    """Prompts and seeds are the same at every step, and differ between samples.
-
-    They go as one batch for a fixed number of tokens, because with sharded weights all processes must make the same
-    passes.
-    """
+def choose_prompts(recipe: Recipe, corpus: Corpus, context_tokens: int) -> list[list[int]]:
+    """The same for every step, and all of one length."""
     tokenizer, count = corpus.tokenizer, recipe.eval.samples
     choices = [[each.stream for each in corpus.sets], [source.train for source in corpus.trained]]
     plain = ([stream for stream in streams if not stream.is_masked] for streams in choices)  # not conversations
     streams = next(filter(None, (*plain, *choices)))
     in_bytes = round(_PROMPT_BYTES * len(streams[0]) / streams[0].text_bytes) if streams[0].text_bytes else 5
     length = max(1, min(in_bytes, context_tokens // 2, *map(len, streams)))
-    if not count or not (new_tokens := min(recipe.eval.sample_tokens, context_tokens - length)):
+    return [_line_start(streams[i % len(streams)], (i + 1) / (count + 1), length, tokenizer) for i in range(count)]
+
+
+def write_samples(
+    recipe: Recipe, tokenizer: Tokenizer, prompts: list[list[int]], context_tokens: int, predictor: Predictor
+) -> list[dict[str, str]]:
+    """Seeds are the same at every step, and differ between samples.
+
+    They go as one batch for a fixed number of tokens, because with sharded weights all processes must make the same
+    passes.
+    """
+    if not prompts or not (new_tokens := min(recipe.eval.sample_tokens, context_tokens - len(prompts[0]))):
         return []
-    prompts = [_line_start(streams[i % len(streams)], (i + 1) / (count + 1), length, tokenizer) for i in range(count)]
-    choose = _SAMPLER.chooser([stable_seed(recipe.seed, "sample", i) for i in range(count)], tokenizer.vocab_size)
+    choose = _SAMPLER.chooser(
+        [stable_seed(recipe.seed, "sample", i) for i in range(len(prompts))], tokenizer.vocab_size
+    )
     steps = islice(predictor.write(prompts, choose, context_tokens), new_tokens)
 
     samples = []

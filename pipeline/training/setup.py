@@ -7,27 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers import GenerationConfig
 
 from pipeline import hardware
 from pipeline.console import say
 from pipeline.data.corpus import Corpus
 from pipeline.data.loader import Loader
-from pipeline.devices import barrier, device_name, pick_device, same_in_every_process
+from pipeline.devices import barrier, device_name, pick_device
 from pipeline.errors import UserError
 from pipeline.ingest.tasks import AnyTask, load_tasks
-from pipeline.ingest.tokenizer import Tokenizer, load_tokenizer
-from pipeline.ingest.tokenizer_cache import named_tokenizer
-from pipeline.model.config import ModelConfig, build_config
+from pipeline.model.config import ModelConfig
 from pipeline.model.forward import kernels
-from pipeline.model.loading import read_model
-from pipeline.model.local_attention import with_local_attention
-from pipeline.model.location import is_hub_name, locate, read_config
-from pipeline.model.probe import check_model
-from pipeline.model.weights import Weights, checksum, grown_weights, initial_weights
-from pipeline.optimizers.width import scaled_weights
+from pipeline.model.location import is_hub_name
 from pipeline.parallel import build_engine, distributed
 from pipeline.parallelism import Parallelism
 from pipeline.planning.fit import refuse_what_cannot_fit
@@ -49,6 +42,13 @@ from pipeline.training import notices
 from pipeline.training.autotune import autotune
 from pipeline.training.callbacks import Callbacks
 from pipeline.training.checkpointer import Checkpointer
+from pipeline.training.initial_model import (
+    first_weights,
+    generation_config,
+    model_config,
+    read_inherited,
+    recipe_tokenizer,
+)
 from pipeline.training.logger import Logger
 from pipeline.training.sampler import Sampler
 from pipeline.training.stability import FIRST_LOSS_SCALE
@@ -68,6 +68,7 @@ class PreparedRun:
     tasks: list[AnyTask]
     sampler: Sampler
     config: ModelConfig
+    generation: GenerationConfig
     identity: Identity
     callbacks: dict[str, bool] = field(default_factory=dict)
     """By name, whether each uses the model."""
@@ -93,23 +94,20 @@ def prepare_run(recipe: Recipe, parallelism: Parallelism, origin: Origin, callba
     check_trackers(recipe.trackers)
     folder = RunFolder(Path(recipe.run_dir))
     earlier = folder if folder.has_progress else origin.parent.run if origin.parent else None
-    inherited = _inherited_config(recipe, earlier)
-
-    def config_for(tokenizer: Tokenizer) -> ModelConfig:
-        config = build_config(recipe.model, recipe.data.block_size, tokenizer.vocab_size, tokenizer.start_id, inherited)
-        check_model(recipe.model, config, any(source.format == "chat" for source in recipe.data.sources))
-        return config
-
+    inherited = read_inherited(recipe, earlier)
     if not earlier and isinstance(recipe.data.tokenizer, str):
-        config_for(named_tokenizer(recipe.data.tokenizer, recipe.data.cache_dir, recipe.data.start_token))
+        model_config(recipe, recipe_tokenizer(recipe), inherited)
     if recipe.train.check_memory and not folder.is_finished:
         device = pick_device()
         gpu_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-        refuse_what_cannot_fit(parallelism.resolve(recipe), parallelism, inherited, gpu_bytes)
+        refuse_what_cannot_fit(
+            parallelism.resolve(recipe), parallelism, inherited.config if inherited else None, gpu_bytes
+        )
 
     tasks = load_tasks(recipe.eval.tasks, recipe.data.cache_dir, recipe.eval.task_limit)
     corpus = prepare_corpus(recipe)
-    sampler, config = Sampler(recipe, corpus), config_for(corpus.tokenizer)
+    sampler, config = Sampler(recipe, corpus), model_config(recipe, corpus.tokenizer, inherited)
+    generation = generation_config(recipe, config, corpus.tokenizer, inherited)
     identity = {f"model.{key}": value for key, value in config.settings.items() if key in SHAPE_KEYS}
     identity |= {"model.architecture": config.family.model_type} | origin.identity(recipe)
     identity |= {"data.tokenizer": corpus.tokenizer.digest} | sampler.identity
@@ -117,7 +115,7 @@ def prepare_run(recipe: Recipe, parallelism: Parallelism, origin: Origin, callba
     refuse_another_run(folder, identity)
     origin.check(identity)
     return PreparedRun(
-        recipe, parallelism, folder, origin, corpus, tasks, sampler, config, identity, callbacks.describe()
+        recipe, parallelism, folder, origin, corpus, tasks, sampler, config, generation, identity, callbacks.describe()
     )
 
 
@@ -175,7 +173,7 @@ def build_trainer(
     )
 
     with kernels(device, spec.forward), saver, logger.logging(launch.step + 1):
-        engine = build_engine(spec, checkpoint or _first_weights(recipe, run.config))
+        engine = build_engine(spec, checkpoint or first_weights(recipe, run.config, run.corpus.tokenizer))
         callbacks.engine, callbacks.on_logged = engine, logger.between_steps
         callbacks.run.recipe, callbacks.run.steps = recipe, run.steps
         checkpointer = Checkpointer(recipe, run.folder, saver, engine, run.sampler, callbacks, logger)
@@ -205,45 +203,6 @@ def build_trainer(
         distributed.leave_processes()
 
 
-def _inherited_config(recipe: Recipe, earlier: RunFolder | None) -> dict[str, Any] | None:
-    """A run that is under way has its own copy, whatever has become of `init_from` or of any default."""
-    if earlier and earlier.setup.is_dir():
-        return read_config(earlier.setup)
-    if (name := recipe.model.init_from) is None:
-        return None
-    config = read_config(name)
-    check_tokenizer_fits(recipe, name, config.get("vocab_size", 0))
-    return config
-
-
-def check_tokenizer_fits(recipe: Recipe, name: str, vocab_size: int) -> None:
-    """Pretrained weights only make sense with ids that mean what they meant then."""
-    files, data = locate(name, verify=False).files, recipe.data
-    has_own = not Path(files).is_dir() or any(Path(files).glob("tokenizer*")) or (Path(files) / "vocab.json").exists()
-    remedy = f"Set data.tokenizer={files}." if has_own else "Name the tokenizer that it was trained with."
-    if isinstance(data.tokenizer, str):
-        tokenizer = named_tokenizer(data.tokenizer, data.cache_dir, data.start_token)
-        ids = tokenizer.pretrained.get_vocab()
-        old_ids = load_tokenizer(files).pretrained.get_vocab() if has_own else ids
-        if old_ids.items() <= ids.items():
-            if recipe.model.grow or (old_ids == ids and tokenizer.vocab_size <= vocab_size):
-                return
-            remedy = "If it is that tokenizer with tokens added, set model.grow=true."
-    raise UserError(
-        f"data.tokenizer is not the tokenizer of model.init_from {name}, which has {vocab_size:,} ids. {remedy}"
-    )
-
-
-def _first_weights(recipe: Recipe, config: ModelConfig) -> Weights:
-    if name := recipe.model.init_from:
-        pretrained = read_model(locate(name))
-        if not same_in_every_process(checksum(pretrained.parameters())):
-            raise UserError(f"The processes read different weights from model.init_from {name}. Give all one copy.")
-        return grown_weights(config, pretrained.state_dict(), len(pretrained.get_input_embeddings().weight))
-    weights = scaled_weights(initial_weights(config, recipe.seed), config, recipe.optimizer.base_width)
-    return with_local_attention(weights, config) if recipe.model.init == "local" else weights
-
-
 def _describe(run: PreparedRun) -> None:
     folder = run.folder
     earlier = folder.read_record() if folder.has_progress else None
@@ -264,4 +223,5 @@ def _describe(run: PreparedRun) -> None:
     if not (earlier and folder.setup.is_dir()):
         with replacing_folder(folder.setup) as draft:
             run.config.to_transformers().save_pretrained(draft)
+            run.generation.to_json_file(draft / "generation_config.json")
             run.corpus.tokenizer.save(draft)

@@ -20,7 +20,7 @@ from pipeline.model.forward import TrainingModel, kernels
 from pipeline.model.location import trained_context
 from pipeline.parallel import Engine
 from pipeline.recipe import Recipe
-from pipeline.training.samples import write_samples
+from pipeline.training.samples import choose_prompts, write_samples
 
 
 class Validator:
@@ -42,6 +42,7 @@ class Validator:
         self._sum_device = loader.device if loader.device.type == "cuda" else "cpu"  # MPS has no float64
         self._predictor = Predictor(engine.model.model, loader.device, self._call_stock)
         self._context = trained_context(engine.model.model.config) or loader.block_size
+        self._prompts = choose_prompts(recipe, corpus, self._context)
         self._scorer = TaskScorer(tasks, corpus.tokenizer, self._context, loader.processes) if tasks else None
 
     def is_due(self, step: int) -> bool:
@@ -54,7 +55,7 @@ class Validator:
         return metrics
 
     def samples(self) -> list[dict[str, str]]:
-        return write_samples(self._recipe, self._corpus, self._context, self._predictor)
+        return write_samples(self._recipe, self._corpus.tokenizer, self._prompts, self._context, self._predictor)
 
     def _call_stock(self, function: Callable[..., Any], *tensors: torch.Tensor) -> Any:
         """`function(stock_model, *tensors)`. Its shapes vary, and each would be compiled, or planned by cuDNN."""

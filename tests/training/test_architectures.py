@@ -110,7 +110,7 @@ def test_a_branch_keeps_what_its_parent_took_from_a_published_model(published):
 def test_a_grown_model_starts_with_the_old_logits(architecture, published, reference):
     if architecture == "gpt2":
         shutil.rmtree("published")
-        shutil.copytree(reference / "model", "published")
+        shutil.copytree(reference / "model", "published", ignore=shutil.ignore_patterns("held_out.json"))
     tokenizer = AutoTokenizer.from_pretrained("published")
     tokenizer.add_tokens(["cat", "roof"])
     tokenizer.save_pretrained("larger")

@@ -1,0 +1,162 @@
+"""The model that a run starts from: its config, generation settings and first weights, new or inherited.
+
+Continuing a model for no steps gives that model back.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from pipeline.devices import same_in_every_process
+from pipeline.errors import UserError
+from pipeline.ingest.tokenizer import Tokenizer
+from pipeline.ingest.tokenizer_cache import named_tokenizer
+from pipeline.model.config import ModelConfig, build_config
+from pipeline.model.families import STOCK_TYPES, find_family
+from pipeline.model.loading import read_model
+from pipeline.model.local_attention import with_local_attention
+from pipeline.model.location import (
+    BUFFERS,
+    OWN_FAMILY,
+    TRAINED_CONTEXT,
+    locate,
+    read_config,
+    read_generation_config,
+    trained_context,
+)
+from pipeline.model.probe import check_model
+from pipeline.model.weights import Weights, checksum, grown_weights, initial_weights, skeleton
+from pipeline.optimizers.width import scaled_weights
+from pipeline.recipe import Recipe
+from pipeline.recipe.schema import tokenizer_of
+from pipeline.runs.folder import RunFolder
+
+# These describe the files that a model came in, which its export doesn't have.
+_OF_ITS_FILES = ("_name_or_path", "auto_map", "quantization_config")
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """What comes with the weights that a run goes on from."""
+
+    config: dict[str, Any]
+    generation: GenerationConfig | None
+
+
+def read_inherited(recipe: Recipe, earlier: RunFolder | None) -> Inherited | None:
+    """A run that is under way has its own copy, whatever has become of `init_from` or of any default."""
+    if earlier and earlier.setup.is_dir():
+        return Inherited(read_config(earlier.setup), read_generation_config(earlier.setup))
+    if (name := recipe.model.init_from) is None:
+        return None
+    if ":" in (recipe.model.architecture or ""):
+        find_family(str(recipe.model.architecture))
+    # Only the weights tell whether the config is true of them, and a refusal should come before the data is prepared.
+    model = read_model(locate(name))
+    config = {key: value for key, value in model.config.to_dict().items() if key not in _OF_ITS_FILES}
+    _check_tokenizer(recipe, name, config)
+    if buffers := _learned_buffers(model):
+        config[BUFFERS] = config.get(BUFFERS, {}) | buffers
+    if recipe.data.chat_template:  # whose few special tokens need no model.grow
+        config["vocab_size"] = max(config["vocab_size"], recipe_tokenizer(recipe).vocab_size)
+    return Inherited(config, model.generation_config)
+
+
+def recipe_tokenizer(recipe: Recipe) -> Tokenizer:
+    """For a recipe that names its tokenizer."""
+    data = recipe.data
+    options = data.start_token, data.parse_special_tokens, data.chat_template
+    return named_tokenizer(str(data.tokenizer), data.cache_dir, *options)
+
+
+def model_config(recipe: Recipe, tokenizer: Tokenizer, inherited: Inherited | None) -> ModelConfig:
+    block_size, given = recipe.data.block_size, inherited.config if inherited else None
+    config = build_config(recipe.model, block_size, tokenizer.vocab_size, tokenizer.start_id, given)
+    check_model(recipe.model, config, any(source.format == "chat" for source in recipe.data.sources))
+    values = {key: value for key, value in (given or {}).items() if key != "model_type"}
+    before = trained_context(ModelConfig(config.family, values).to_transformers()) if given else None
+    config = config.with_values(**{TRAINED_CONTEXT: max(block_size, before or 0)})
+    if config.family.model_type not in STOCK_TYPES and ":" in (recipe.model.architecture or ""):
+        config = config.with_values(**{OWN_FAMILY: recipe.model.architecture})
+    if inherited and not recipe.data.start_token:
+        return config
+    return config.with_values(bos_token_id=tokenizer.start_id, eos_token_id=tokenizer.stop_ids[-1])
+
+
+def generation_config(
+    recipe: Recipe, config: ModelConfig, tokenizer: Tokenizer, inherited: Inherited | None
+) -> GenerationConfig:
+    """The inherited one, which also stops at any end tokens that the recipe brings."""
+    settings = (inherited and inherited.generation) or GenerationConfig.from_model_config(config.to_transformers())
+    if not inherited or recipe.data.chat_template or recipe.data.start_token:
+        known = [] if settings.eos_token_id is None else np.ravel(settings.eos_token_id).tolist()
+        ends = list(dict.fromkeys([*tokenizer.stop_ids, *known]))
+        settings.eos_token_id = ends if len(ends) > 1 else ends[0]
+        settings._from_model_config = False  # or transformers 4 would make it again from config.json
+    return settings
+
+
+def first_weights(recipe: Recipe, config: ModelConfig, tokenizer: Tokenizer) -> Weights:
+    if (name := recipe.model.init_from) is None:
+        weights = scaled_weights(initial_weights(config, recipe.seed), config, recipe.optimizer.base_width)
+        return with_local_attention(weights, config) if recipe.model.init == "local" else weights
+    pretrained = read_model(locate(name))
+    if not same_in_every_process(checksum(pretrained.parameters())):
+        raise UserError(f"The processes read different weights from model.init_from {name}. Give all one copy.")
+    own, rows = _own_tokenizer(recipe, name), len(pretrained.get_input_embeddings().weight)
+    # New tokens may fall among an embedding's spare rows, which nothing has trained.
+    real_tokens = min(rows, own.vocab_size) if own and own.vocab_size < tokenizer.vocab_size else rows
+    return grown_weights(config, pretrained.state_dict(), real_tokens)
+
+
+def _own_tokenizer(recipe: Recipe, name: str) -> Tokenizer | None:
+    """None for a folder without one, as the checkpoints of transformers' Trainer can be."""
+    files = Path(origin := tokenizer_of(name))
+    if files.is_dir() and not (any(files.glob("tokenizer*")) or (files / "vocab.json").exists()):
+        return None
+    return named_tokenizer(origin, recipe.data.cache_dir, recipe.data.start_token)
+
+
+def _check_tokenizer(recipe: Recipe, name: str, config: dict[str, Any]) -> None:
+    """Pretrained weights only make sense with ids that mean what they meant then."""
+    data, own, rows = recipe.data, _own_tokenizer(recipe, name), config["vocab_size"]
+    if not own and data.tokenizer == tokenizer_of(name):
+        raise UserError(
+            f"model.init_from {name} has no tokenizer files. Set data.tokenizer to the one that it was trained with."
+        )
+
+    def another(reason: str, remedy: str = "") -> UserError:
+        remedy = remedy or ("Leave data.tokenizer out" if own else "Save the model's own tokenizer in that folder")
+        return UserError(f"data.tokenizer is not the tokenizer of model.init_from {name}: {reason}. {remedy}.")
+
+    if not isinstance(data.tokenizer, str):
+        raise another("it would be trained anew")
+    given = named_tokenizer(data.tokenizer, data.cache_dir, data.start_token)
+    if own and (reason := given.departure_from(own)):
+        raise another(reason)
+    if own and (given.start_token, given.end_token) != (own.start_token, own.end_token):
+        raise another(f"its documents are {_framing(given)}, and the model's {_framing(own)}")
+    ends = [token for token in np.ravel(config.get("eos_token_id") or []).tolist() if token < rows]
+    if not own and not all(given.backend.id_to_token(token) in given.special_tokens for token in ends):
+        raise another(f"the model ends a text with id {ends[0]}, which here is no special token")
+    if given.vocab_size > (own.vocab_size if own else rows) and not recipe.model.grow:
+        raise another("it has more tokens", "If it is that tokenizer with tokens added, set model.grow=true")
+    if given.vocab_size > rows and not recipe.model.grow:
+        raise UserError(
+            f"model.init_from {name} has {rows:,} embeddings, and its tokenizer {given.vocab_size:,} tokens. "
+            "Set model.grow=true."
+        )
+
+
+def _framing(tokenizer: Tokenizer) -> str:
+    return f"{tokenizer.start_token}text{tokenizer.end_token or ''}"
+
+
+def _learned_buffers(model: Any) -> dict[str, Any]:
+    """Those of its file that a new model would not have, such as the biases that balance DeepSeek's experts."""
+    stored, fresh = model.state_dict(), skeleton(model.config).named_buffers()
+    return {key: stored[key].tolist() for key, value in fresh if key in stored and not torch.equal(stored[key], value)}
