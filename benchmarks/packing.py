@@ -25,6 +25,11 @@ from pipeline.ingest.files import STDLIB, find_files
 from pipeline.processes import Processes
 
 BLOCK_SIZE, BLOCKS, STEPS = 1024, 512, 40
+# A child's peak counts its parent's memory too, so a small process stands between.
+PEAK_MEMORY = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
 
 
 def functions() -> Iterator[tuple[ast.FunctionDef, str]]:
@@ -53,8 +58,9 @@ def measure(name: str, rows: list[dict[str, str]], source: dict[str, str], copie
     assert stream.marking
     padding, speed = stream.marking.padding / len(stream), tokens_per_second(stream)
     run([sys.executable, "-m", "pipeline", "cache", "remove", stream.path])
-    packing = run(command)  # The tokens are there, so this only packs.
-    figures = f"{len(stream) / 1e6:.1f}M | {padding:.2%} | {packing.seconds:.1f} s | {packing.peak_bytes / 1e6:.0f} MB"
+    packing = run([sys.executable, "-c", PEAK_MEMORY, *command])  # The tokens are there, so this only packs.
+    peak_bytes = int(packing.output.split()[-1]) * (1 if sys.platform == "darwin" else 1024)
+    figures = f"{len(stream) / 1e6:.1f}M | {padding:.2%} | {packing.seconds:.1f} s | {peak_bytes / 1e6:.0f} MB"
     return f"| {name} | {stream.documents:,} | {figures} | {speed / 1e6:.0f}M |"
 
 

@@ -53,7 +53,7 @@ def _message(turn: Any) -> dict[str, str]:
     if not isinstance(turn, dict):
         raise ValueError("each message should have a role and content, or from and value")
     role, content = turn.get("role") or turn.get("from"), turn.get("content") or turn.get("value") or ""
-    if not (known := _ROLES.get(str(role).lower())):
+    if not (known := _ROLES.get(str(role).strip().lower())):
         raise ValueError(f"the role {role!r} is unknown. Use system, user or assistant")
     if turn.get("tool_calls"):
         raise ValueError("a message has tool_calls. Write them out in its content")
