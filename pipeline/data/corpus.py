@@ -75,7 +75,7 @@ class Corpus:
     @property
     def isolates_documents(self) -> bool:
         """Whether the model must keep attention within documents, whatever `model.mask_documents` says."""
-        return any(stream.is_masked for _, stream, *_ in (*self.trained, *self.sets))
+        return any(each.train.is_masked for each in self.trained) or any(each.stream.is_masked for each in self.sets)
 
     def record(self) -> dict[str, Any]:
         """What finds this corpus in a copy of the cache without the raw files, and what later runs must know of it."""

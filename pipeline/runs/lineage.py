@@ -43,7 +43,8 @@ def stores_in_use(cache: Cache) -> dict[str, Path]:
     """The unfinished run that needs each store. Runs are known to the cache, or found just below this folder."""
     known = [cache.recall(entry.stem) for entry in cache.index.glob("run-*.json")]
     nearby = [file.parent for pattern in ("*", "runs/*", "runs/*/*") for file in Path().glob(f"{pattern}/run.json")]
-    needed, digests = {}, digests_in(cache)
+    needed: dict[str, Path] = {}
+    digests = digests_in(cache)
     for run in (RunFolder(Path(path)) for path in (*filter(None, known), *nearby)):
         if (record := _corpus_record(run)) and not run.is_finished:
             needed |= {source["outcome"]["store"]: run.path for source in record["sources"]}

@@ -2,18 +2,14 @@
 
 import json
 import math
-import re
-import shlex
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from typer.testing import CliRunner
 
-from pipeline.cli import app
 from tests.data.corpora import sentences
-from tests.runs_for_tests import curve, metrics, run_command, train_here
+from tests.runs_for_tests import curve, metrics, train_here
 
 pytestmark = pytest.mark.usefixtures("project")
 

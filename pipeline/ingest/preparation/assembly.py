@@ -82,7 +82,7 @@ def _split_by_position(task: Task, selection: Selection) -> Selection:
     ends = np.cumsum(documents["tokens"], dtype=np.int64)
     cut = holdout.position_cut(int(ends[-1]), task.share)
     if selection.marking and selection.marking.masked:  # An answer stays with its question.
-        cut = int(ends[max(0, ends.searchsorted(cut, "right") - 1)])
+        cut = int(ends[max(0, int(ends.searchsorted(cut, "right")) - 1)])
     hashes, held_out = documents["hash"]["high"], ends > cut
     is_copy = np.isin(hashes, hashes[held_out]) & ~held_out
     kept, seen = [], 0

@@ -2,7 +2,6 @@
 
 import re
 import string
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain, repeat
 
@@ -34,24 +33,28 @@ class Benchmarks:
     """The hash of every run of words in some texts. Case, spacing and punctuation around a word are ignored."""
 
     def __init__(self, texts: Iterable[bytes], examples: Iterable[bytes] = ()) -> None:
-        runs = defaultdict(list)
+        runs, self._lengths = [np.empty(0, np.uint64)], set()
         for text, fewest in chain(zip(texts, repeat(RUN_WORDS)), zip(examples, repeat(FEWEST_WORDS))):
             for words in _word_hashes(text):
                 if (length := min(len(words), RUN_WORDS)) >= fewest:
-                    runs[length].append(np.correlate(words, _WEIGHTS[:length]))
-        self._runs = {length: np.unique(np.concatenate(found)) for length, found in runs.items()}
+                    runs.append(np.correlate(words, _WEIGHTS[:length]))
+                    self._lengths.add(length)
+        self._runs = np.unique(np.concatenate(runs))
+        # By a hash's highest bits, whether any run has them. That rules out most runs without a search.
+        bits = (16 * len(self._runs)).bit_length()
+        self._shift, self._may_be_known = np.uint64(64 - bits), np.zeros(2**bits, bool)
+        self._may_be_known[self._runs >> self._shift] = True
 
     def __len__(self) -> int:
-        return sum(map(len, self._runs.values()))
+        return len(self._runs)
 
     def overlap(self, text: bytes) -> bool:
-        for words in _word_hashes(text) if self._runs else ():
-            for length, known in self._runs.items():
-                if len(words) >= length:
-                    runs = np.correlate(words, _WEIGHTS[:length])
-                    runs.sort()  # Neighbouring look-ups then touch the same memory.
-                    if (known.take(known.searchsorted(runs), mode="clip") == runs).any():
-                        return True
+        for words in _word_hashes(text):
+            if found := [np.correlate(words, _WEIGHTS[:length]) for length in self._lengths if length <= len(words)]:
+                runs = np.concatenate(found)
+                runs = np.sort(runs[self._may_be_known.take((runs >> self._shift).view(np.int64))])
+                if (self._runs.take(self._runs.searchsorted(runs), mode="clip") == runs).any():
+                    return True
         return False
 
 
