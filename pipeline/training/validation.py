@@ -12,6 +12,7 @@ from pipeline.data.corpus import Corpus
 from pipeline.data.loader import Batch, Loader
 from pipeline.data.marks import IGNORED
 from pipeline.data.scoring import Scoring
+from pipeline.data.store import UnreadableTokens
 from pipeline.devices import all_reduce, sum_over_processes
 from pipeline.evaluation.predictor import Predictor
 from pipeline.evaluation.tasks import TaskScorer
@@ -85,12 +86,21 @@ class Validator:
 
     def _mean_loss(self, name: str) -> float:
         """Over the labelled tokens that are scored of one set."""
-        sums, counts = [], []
-        for batch in self.loader.once(self._scoring.streams[name], self._scoring.offsets[name]):
+        loader, offsets = self.loader, self._scoring.offsets[name]
+        batches, sums, counts, failure = loader.once(self._scoring.streams[name], offsets), [], [], None
+        for _ in range(loader.passes(len(offsets))):
+            try:
+                batch = None if failure else next(batches)
+            except UnreadableTokens as error:
+                batch, failure = None, error
+            # A process that can't read still makes its passes, since the others are waiting for it.
+            batch = batch or Batch.blank(loader.micro_batch_size, loader.block_size, loader.device)
             sums.append(self._engine.evaluate(_summed_loss, batch))
             counts.append((batch.labels != IGNORED).sum())
             self._heartbeat()
-        total, count = sum_over_processes([math.fsum(map(float, sums)), sum(map(int, counts))])
+        total, count, failed = sum_over_processes([math.fsum(map(float, sums)), sum(map(int, counts)), bool(failure)])
+        if failed:
+            raise failure or UnreadableTokens("Another process can't read its held-out tokens.")
         return total / count
 
 

@@ -2,14 +2,19 @@
 
 import json
 import math
+import re
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from typer.testing import CliRunner
 
+from pipeline.cli import app
 from tests.data.corpora import sentences
-from tests.runs_for_tests import curve, metrics, train_here
+from tests.runs_for_tests import curve, metrics, run_command, train_here
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -57,3 +62,28 @@ def test_a_mixture_of_text_and_conversations_resumes_exactly(blocks):
         Path(name).unlink()
     train_here(*common)
     assert curve() == curve("unbroken")
+
+
+@pytest.mark.slow
+def test_the_tutorial_leads_from_text_to_an_answer():
+    """Cut down to a little text, three functions and a smaller model."""
+    page = (Path(__file__).parents[2] / "docs/chat.md").read_text()
+    blocks = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)
+    [script], [recipe] = ([text for kind, text in blocks if kind == wanted] for wanted in ("python", "yaml"))
+    Path("make_chats.py").write_text(script.replace("name.isalpha()", "name in ('abs', 'len', 'id')"))
+    Path("chat.yaml").write_text(recipe.replace("python://stdlib", "corpus.txt").replace("steps: 500", "steps: 10"))
+    smaller = [
+        "data.tokenizer={train: 400}",
+        "model.n_layer=1",
+        "model.n_embd=64",
+        "train.batch_tokens=512",
+        "trackers=[]",
+    ]
+    commands = "".join(text for kind, text in blocks if kind == "sh").replace("\\\n", "").replace("=800", "=150")
+    for program, *arguments in map(shlex.split, commands.splitlines()):
+        if program == "python":
+            run_command([sys.executable, *arguments])
+            continue
+        result = CliRunner().invoke(app, arguments + (smaller if "chat.yaml" in arguments else []))
+        assert result.exit_code == 0, result.exception
+    assert result.stdout.strip() == len.__doc__

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline import RunFailed, UserError, evaluate, generate
+from pipeline import Callback, RunFailed, UserError, evaluate, generate
 from pipeline.runs.checkpoints.format import Checkpoint
 from tests.runs_for_tests import curve, events, metrics, prose, status, train_here
 
@@ -216,3 +216,19 @@ def test_a_branch_that_cannot_carry_on_is_refused(override, message):
     train_here("run_dir=parent", "train.stop_at_step=10")
     with pytest.raises(UserError, match=message):
         train_here("train.branch_from=parent", override)
+
+
+@pytest.mark.parametrize("split", ["train", "validation"])
+def test_a_run_whose_tokens_are_damaged_saves_before_it_stops(split, reference):
+    class Damage(Callback):
+        def on_step_end(self, run):
+            if run.step == 7:
+                [shard] = Path("cache/stores").glob(f"*/{split}/*.npy")
+                with shard.open("r+b") as file:
+                    file.write(b"\xff" * shard.stat().st_size)
+
+    with pytest.raises(RunFailed, match=rf"{split}/000000.npy is damaged.*saved at step (8|9|10)"):
+        train_here(callbacks=[Damage()])
+    shutil.rmtree("cache")
+    train_here()
+    assert events("start")[-1]["step"] >= 8 and curve(keys=["loss"]) == curve(reference, ["loss"])
