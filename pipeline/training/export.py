@@ -3,8 +3,8 @@
 Both come from a checkpoint on disk, so they are the same under every engine, and any checkpoint can be exported.
 """
 
-import json
 import platform
+from copy import deepcopy
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -123,8 +123,10 @@ def _tensors(model: Any, checkpoints: list[Checkpoint]) -> dict[str, torch.Tenso
 def _config_json(model: Any, folder: Path) -> dict[str, Any]:
     """The code of a user's own model is copied to `folder`."""
     config = model.config
-    values = json.loads(config.to_json_string())
+    values: dict[str, Any] = config.to_diff_dict()
     values.pop(BUFFERS, None)
+    # Version 5 renamed some families' counts of experts, and keeps the names that 4 reads as aliases.
+    values |= {old: values[new] for old, new in config.attribute_map.items() if "expert" in old and new in values}
     if config.model_type not in STOCK_TYPES:
         named = {"AutoConfig": config, "AutoModelForCausalLM": model}
         values["auto_map"] = {
@@ -135,7 +137,7 @@ def _config_json(model: Any, folder: Path) -> dict[str, Any]:
     if rope := getattr(config, "rope_parameters", None):
         both = values | _rope_for_transformers_4(config.model_type, rope)
         # Version 5 reads those keys too, and for a family that 4 never had it may take them amiss.
-        if type(config).from_dict(json.loads(json.dumps(both))).rope_parameters == rope:
+        if type(config).from_dict(deepcopy(both)).rope_parameters == rope:
             return both
     return values
 
