@@ -47,7 +47,10 @@ def slow_store() -> None:
         patch("os.preadv", delayed(os.preadv)),
     ):
         for blocks in (512, 64):  # gpt2-small on one GPU, beginning with no shard open, and on eight
-            loader, began = Loader(1024, 64, Processes(), torch.device("cpu")), time.perf_counter()
+            loader, began = (
+                Loader(1024, 64, Processes(), torch.device("cpu"), mask_documents=False),
+                time.perf_counter(),
+            )
             for _ in loader.steps([stream], order, range(1024 * blocks, 1024 * blocks + 1024, blocks)):
                 pass
             speed = 1024 * 1024 / (time.perf_counter() - began)
@@ -61,7 +64,7 @@ def main() -> None:
         for blocks, block_size, sources in BATCHES:
             supplies = [Supply(str(source), len(stream), source + 1) for source in range(sources)]
             order, steps = BlockOrder(supplies, block_size, "shuffled", 0), max(200, 20_000 // blocks // 4)
-            loader = Loader(block_size, min(blocks, 64), Processes(), torch.device("cpu"))
+            loader = Loader(block_size, min(blocks, 64), Processes(), torch.device("cpu"), mask_documents=False)
             began = time.perf_counter()
             for _ in loader.steps([stream] * sources, order, range(0, steps * blocks, blocks)):
                 pass

@@ -100,7 +100,8 @@ class Separator:
         if trained.name == source.name and not self.resumes:
             raise UserError(
                 f"The held-out text has changed, and {problem}. Copy that run's cache folder here, run `pipeline "
-                "prepare` on its recipe, or keep its data settings."
+                "prepare` on its recipe, or set data.validation=0. An exported model is continued unchecked once its "
+                "held_out.json is deleted."
             )
         say(f"warning: {problem}.")
         return []

@@ -17,7 +17,8 @@ IGNORED = -100
 def marked(ids: np.ndarray, start_id: int | None) -> np.ndarray:
     """For ids in which `start_id` begins each document, and nothing else."""
     tokens = ids.astype(DTYPE)
-    tokens[ids == start_id] |= START
+    if start_id is not None:
+        tokens[ids == start_id] |= START
     return tokens
 
 

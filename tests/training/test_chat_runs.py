@@ -70,8 +70,8 @@ def test_the_tutorial_leads_from_text_to_an_answer():
     page = (Path(__file__).parents[2] / "docs/chat.md").read_text()
     blocks = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)
     [script], [recipe] = ([text for kind, text in blocks if kind == wanted] for wanted in ("python", "yaml"))
-    Path("make_chats.py").write_text(script.replace("name.isalpha()", "name in ('abs', 'len', 'id')"))
-    Path("chat.yaml").write_text(recipe.replace("python://stdlib", "corpus.txt").replace("steps: 500", "steps: 10"))
+    Path("make_chats.py").write_text(script.replace("filter(str.isalpha, functions)", "('abs', 'len', 'id')"))
+    Path("chat.yaml").write_text(recipe.replace("python://stdlib", "corpus.txt").replace("steps: 300", "steps: 10"))
     smaller = [
         "data.tokenizer={train: 400}",
         "model.n_layer=1",
@@ -79,7 +79,7 @@ def test_the_tutorial_leads_from_text_to_an_answer():
         "train.batch_tokens=512",
         "trackers=[]",
     ]
-    commands = "".join(text for kind, text in blocks if kind == "sh").replace("\\\n", "").replace("=800", "=150")
+    commands = "".join(text for kind, text in blocks if kind == "sh").replace("\\\n", "").replace("=500", "=150")
     for program, *arguments in map(shlex.split, commands.splitlines()):
         if program == "python":
             run_command([sys.executable, *arguments])
