@@ -1,13 +1,14 @@
 """`pipeline train`, and `export` and `batch`, which look back at a run."""
 
 import shlex
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pipeline.cli.arguments import AsJson, Overrides, RecipeName, print_json
-from pipeline.console import duration, perplexity
+from pipeline.console import duration, perplexity, say
 from pipeline.display import printable, task_scores
 from pipeline.processes import Processes
 
@@ -45,16 +46,30 @@ def export(
 def batch(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     step: Annotated[int, typer.Argument(min=1, help="A step, such as that of a spike.")],
+    worst: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Only the N with the highest loss, by the nearest checkpoint."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Print the text that a step trained on, block by block."""
     from pipeline.training.replay import read_step
 
-    blocks = read_step(run, step)
+    if worst:
+        from pipeline.training.worst_blocks import worst_blocks
+
+        scored, median = worst_blocks(run, step, worst)
+        blocks, saved = [asdict(block) for block in scored], scored[0].checkpoint_step
+        seen = ", which has trained on them" if saved >= step else ""
+        say(f"Scored by the checkpoint of step {saved:,}{seen}. The median block's loss is {median:.4f}.")
+    else:
+        blocks = read_step(run, step)
     if as_json:
         print_json(blocks)
-    else:
-        print("\n".join(f"--- {b['source']}, from token {b['offset']:,}\n{printable(str(b['text']))}" for b in blocks))
+        return
+    for block in blocks:
+        loss = f", loss {block['loss']:.4f}" if worst else ""
+        print(printable(f"--- {block['source']}, from token {block['offset']:,}{loss}\n{block['text']}"))
 
 
 def _stopped(result: "TrainResult") -> str:

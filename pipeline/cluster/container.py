@@ -11,6 +11,7 @@ from huggingface_hub import constants as hub
 from pipeline.errors import UserError
 from pipeline.ingest.cache import Cache
 from pipeline.recipe import Recipe
+from pipeline.runs.identity import sources_read
 
 RUNTIMES = ("pyxis", "apptainer", "singularity")
 
@@ -67,7 +68,7 @@ def read_paths(recipe: Recipe) -> list[Path]:
     if recipe.train.branch_from:  # a checkpoint is read with its run's records
         parent = Path(recipe.train.branch_from).absolute()
         names.append(str(parent.parents[1] if parent.parent.name == "checkpoints" else parent))
-    for source in (*data.sources, *data.validation_sources, *data.decontaminate):
+    for source in sources_read(recipe):
         names += [source.hub, *(source.files or ())]
     paths = [Path.cwd()]
     for name in names:

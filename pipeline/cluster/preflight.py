@@ -1,21 +1,19 @@
 """What can be found out on the login node, so that a job doesn't wait in the queue only to fail."""
 
-from pathlib import Path
-
 from pipeline.cluster import pretrained
-from pipeline.data import corpus
 from pipeline.errors import UserError
 from pipeline.ingest.tasks import missing_tasks
 from pipeline.recipe import Recipe
 from pipeline.runs.branching import find_origin
-from pipeline.runs.checkpoints.format import Checkpoint, find_checkpoint, saved_steps
+from pipeline.runs.checkpoints.format import saved_steps
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.identity import refuse_another_run, refuse_reading_own_files
+from pipeline.runs.lineage import missing_corpus
 
 
 def refuse_hopeless_run(recipe: Recipe, run: RunFolder) -> None:
     """Stop if the folder holds something else, or this run with nothing left to do, or lies inside the corpus."""
-    refuse_reading_own_files(run, recipe.data)
+    refuse_reading_own_files(run, recipe)
     refuse_another_run(run, find_origin(recipe).identity(recipe))
     if run.is_finished:
         raise UserError(f"{run.path} is already finished, and its model is in {run.model}. Choose another run_dir.")
@@ -23,12 +21,9 @@ def refuse_hopeless_run(recipe: Recipe, run: RunFolder) -> None:
 
 def missing(recipe: Recipe, run: RunFolder) -> list[str]:
     """What the job would have to download or tokenize before it could train."""
-    resumes = bool(saved_steps(run))
-    earlier = run
-    if recipe.train.branch_from and not resumes:
-        earlier = find_checkpoint(Path(recipe.train.branch_from), Checkpoint.visible_damage).run
-    record = earlier.read_record() if earlier.has_progress else None
-    lacking = corpus.missing(recipe.data, record["corpus"] if record else None)
-    if (name := recipe.model.init_from) and not saved_steps(earlier) and not pretrained.is_on_disk(name):
+    lacking = missing_corpus(recipe)
+    if (name := recipe.model.init_from) and not (
+        saved_steps(run) or recipe.train.branch_from or pretrained.is_on_disk(name)
+    ):
         lacking.append(f"the model {name}")
     return lacking + missing_tasks(recipe.eval.tasks, recipe.data.cache_dir)

@@ -8,7 +8,8 @@ from typing import Any
 from pipeline.cluster import pretrained
 from pipeline.cluster.request import Request
 from pipeline.console import say, stderr
-from pipeline.data.corpus import Corpus, prepare
+from pipeline.data.corpus import Corpus
+from pipeline.data.scoring import Scoring
 from pipeline.errors import UserError
 from pipeline.experiments import array, local
 from pipeline.experiments.grid import Run
@@ -16,8 +17,10 @@ from pipeline.ingest.tasks import load_tasks
 from pipeline.locks import lease, try_acquire
 from pipeline.processes import under_launcher
 from pipeline.recipe import Decides
+from pipeline.runs import journal
 from pipeline.runs.branching import find_origin
 from pipeline.runs.identity import changes
+from pipeline.runs.lineage import prepare_corpus
 from pipeline.runs.mirror import Mirror
 from pipeline.training.sampler import Sampler
 
@@ -56,7 +59,7 @@ def complete(
         return [], job_id
     # With nothing to compare, a login node is spared the tokenizing.
     if not submit or len(set(map(_need, runs))) > 1 or any(run.folder.has_progress for run in runs):
-        corpora = _check_inputs(runs)
+        corpora = _check_inputs(runs, goes_on=bool(to_do))
         if settle and to_do:
             settle(corpora)
     if 0 < len(to_do) < len(runs):
@@ -83,7 +86,7 @@ def _need(run: Run) -> str:
     return str([recipe.data, recipe.eval.marked(Decides.RESULTS), recipe.model.init_from, recipe.train.branch_from])
 
 
-def _check_inputs(runs: Sequence[Run]) -> Corpora:
+def _check_inputs(runs: Sequence[Run], goes_on: bool = False) -> Corpora:
     """Prepare each corpus, and refuse results of other tokens, or of another checkpoint, than a new run would get."""
     corpora: Corpora = {}
     prepared: dict[str, Corpus] = {}
@@ -101,7 +104,7 @@ def _check_inputs(runs: Sequence[Run]) -> Corpora:
             same_as_the_first(branch.path, run, branch.checksum, moved)
         if (key := f"{_need(run)} {record.get('corpus')}") not in prepared:
             try:
-                prepared[key] = prepare(run.recipe.data, record.get("corpus"))
+                prepared[key] = prepare_corpus(run.recipe)
             except UserError:
                 if run.has_result and not run.changed_data():  # Its files and tokens are gone, and its result stands.
                     continue
@@ -113,10 +116,20 @@ def _check_inputs(runs: Sequence[Run]) -> Corpora:
                 f"The corpus changed since {run.folder.path} was trained: "
                 f"{'; '.join(run.changed_data()[:3]) or 'its files hold other text'}. Choose another --output."
             )
-        same_as_the_first(
-            _need(run), run, stores, "an earlier release read the corpus otherwise. Choose another --output."
-        )
+        scoring = Scoring.of(corpus, run.recipe.eval, run.recipe.data.block_size)
+        earlier = "an earlier release read the corpus otherwise. Choose another --output."
+        same_as_the_first(_need(run), run, (identity, scoring.fingerprint), earlier)
+        if corpus.format == 1 and goes_on:
+            _record_fingerprints(run, scoring)
     return corpora
+
+
+def _record_fingerprints(run: Run, scoring: Scoring) -> None:
+    """A run of the first format logged none, and its losses are about to stand beside those of runs that do."""
+    if not any(event["event"] == "fingerprints" for event in journal.read_lines(run.folder.events)):
+        journal.rewind(run.folder.events)
+        known = {"val_fingerprint": scoring.fingerprint, "val_fingerprints": scoring.fingerprints}
+        journal.append_event(run.folder.events, "fingerprints", 0, **known)
 
 
 def _stores(corpus_record: dict[str, Any]) -> list[str]:

@@ -13,7 +13,7 @@ from pipeline.experiments.grid import Run, make_run, output_folder
 from pipeline.experiments.rungs import Scaled, choose_rungs
 from pipeline.experiments.scaling_law import CONFIDENCE, Fit, Point, fit
 from pipeline.planning.inputs import planned_config
-from pipeline.recipe import Recipe, load_recipe
+from pipeline.recipe import Recipe, Source, load_recipe
 from pipeline.report.forecast import (
     FILE_NAME,
     BestSize,
@@ -118,7 +118,12 @@ def _refuse_what_has_no_ladder(recipe: Recipe) -> None:
 def _run(rung: Scaled, output: Path) -> Run:
     """Only its final loss is wanted. `data` and `eval.max_tokens` stay, so all rungs are scored on the same tokens."""
     recipe = rung.recipe.with_train(stop_at_step=None)
+    tasks = [Source(files=[name]) for name in recipe.eval.task_names]
     changes = {
+        # It scores no tasks, and still trains without their text.
+        "data": recipe.data.model_copy(update={"decontaminate": tasks})
+        if tasks and recipe.data.decontaminate is None
+        else recipe.data,
         "eval": recipe.eval.model_copy(update={"every_steps": None, "samples": 0, "tasks": [], "task_limit": None}),
         "checkpoint": recipe.checkpoint.model_copy(update={"keep_every_steps": None, "keep_best": False}),
         "tags": [*recipe.tags, "ladder"],

@@ -2,15 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pipeline.cluster.request import Request
-from pipeline.experiments.conducting import alone_in, complete
+from pipeline.console import say
+from pipeline.data.scoring import Scoring
+from pipeline.errors import UserError
+from pipeline.experiments.conducting import Corpora, alone_in, complete
 from pipeline.experiments.grid import Arm, Grid, Run, make_grid
 from pipeline.report.comparison import Comparison, Group
 from pipeline.report.history import read_history
 from pipeline.report.runs import write_comparison
+from pipeline.report.scores import is_aside
+from pipeline.report.settings import flatten
 from pipeline.report.summary import group_json
 from pipeline.storage import write_json
 
@@ -65,7 +71,7 @@ def sweep(
     """Train every combination of `vary`'s values with each seed, here or on Slurm. A second call carries on."""
     grid = make_grid(recipe, overrides, vary, seeds, output)
     with alone_in(grid.output, "sweep"):
-        failed, job_id = complete(grid.runs, jobs, submit)
+        failed, job_id = complete(grid.runs, jobs, submit, partial(_settle_scoring, grid))
         comparison = Comparison([_group(arm) for arm in grid.arms])
         edges = dict(_edges(comparison))
         comparison.more_notes += edges.values()
@@ -73,6 +79,28 @@ def sweep(
         write_comparison(result.comparison, result.report)
         write_json(grid.output / "sweep.json", result.as_json())
     return result
+
+
+def _settle_scoring(grid: Grid, corpora: Corpora) -> None:
+    """Say on what the arms will be compared, and refuse them if there is nothing."""
+    runs = [run for run in grid.runs if run.name in corpora]
+    if len({corpora[run.name].tokenizer.digest for run in runs}) > 1:
+        say("The arms' tokenizers differ, so they will be ranked by bits per byte.")
+        return
+    first, *others = (Scoring.of(corpora[run.name], run.recipe.eval, run.recipe.data.block_size) for run in runs)
+    common = [
+        name for name, tokens in first.fingerprints.items() if all(tokens in o.fingerprints.values() for o in others)
+    ]
+    if not common:
+        raise UserError(
+            "The arms would be validated on different tokens, so they could not be compared. To vary the data, list "
+            "every source and vary its weight, as in --vary data.sources.NAME.weight=0,0.1, or give all the same "
+            "eval.sets. To vary data.block_size, raise eval.max_tokens until it covers a whole set."
+        )
+    if any(other.fingerprint != first.fingerprint for other in others):
+        settings = flatten(runs[0].recipe.model_dump(mode="json"))
+        common = [name for name in common if not is_aside(name, settings)] or common
+        say(f"The arms will be ranked by their mean loss on {', '.join(common)}, in equal shares.")
 
 
 def _group(arm: Arm) -> Group:

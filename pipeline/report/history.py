@@ -107,6 +107,9 @@ def read_history(folder: RunFolder, name: str) -> History:
         # The one before the first step. In a branch it replaces the parent's, at that step.
         evaluated += [*_of_kind(events, "validation")[-1:], *read_lines(folder.evaluations)]
         scores: Scores = {}
+        for known in _of_kind(events, "fingerprints")[-1:]:  # worked out later, for lines that have none
+            sets = known["val_fingerprints"].keys()
+            evaluated = [known | line if sets >= line.get("val_sources", {}).keys() else line for line in evaluated]
         for line in sorted(evaluated, key=lambda line: line["step"]):
             for measure, score in scores_in(line, record, settings):
                 scores.setdefault(measure, {})[line["step"]] = score

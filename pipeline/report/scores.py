@@ -35,6 +35,8 @@ class Score(NamedTuple):
     """Equal for scores of the same tokens, weighted alike."""
     resolution: float = 0.0
     """What one example is worth, in a score that counts examples."""
+    aside: bool = False
+    """One of `eval.sets`, which have no part in `val_loss`."""
 
 
 Scores = dict[Measure, dict[int, Score]]
@@ -53,7 +55,7 @@ def scores_in(
         if "val_bits_per_byte" in line:
             yield BITS, Score(line["val_bits_per_byte"], whole)
         for name, loss in (line.get("val_sources") or dict.fromkeys(by_set, line["val_loss"])).items():
-            yield Measure("set", name), Score(loss, by_set[name])
+            yield Measure("set", name), Score(loss, by_set[name], aside=is_aside(name, settings))
     for name, file in line.get("files", {}).items():
         yield Measure("file", name, "loss"), Score(file["loss"], file["fingerprint"])
     for name, task in (line.get("tasks") or {}).items():
@@ -78,6 +80,10 @@ def _fingerprints_from_settings(
     by_set = {name: json.dumps([stores.get(name) or [name, identity.get("data.sources")], *cut]) for name in names}
     weighted = len(names) > 1 and "data.validation" in settings  # which as a list of files has keys below it instead
     return json.dumps([*by_set.values(), identity.get("data.weights") if weighted else None]), by_set
+
+
+def is_aside(name: str, settings: Settings) -> bool:
+    return f"eval.sets.{name}.files" in settings or f"eval.sets.{name}.hub" in settings
 
 
 def by_text(settings: Settings) -> str:
@@ -114,7 +120,8 @@ class Basis:
             if LOSS in run
         ]
         common = [m for m, fingerprint in _of_sets(chosen).items() if all(fingerprint in each for each in last_sets)]
-        if common:
+        aside = {m for run in runs for m, by_step in run.items() if by_step[max(by_step)].aside}
+        if common := [m for m in common if m not in aside] or common:
             del chosen[LOSS]
             chosen.pop(BITS, None)
         return cls({LOSS: "", **chosen} if common else chosen, tuple(common))

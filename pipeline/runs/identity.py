@@ -6,8 +6,7 @@ from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.ingest.files import would_match
-from pipeline.recipe import Decides, Recipe
-from pipeline.recipe.schema import DataSettings
+from pipeline.recipe import Decides, Recipe, Source
 from pipeline.runs.folder import RunFolder
 
 Identity = dict[str, Any]
@@ -85,9 +84,14 @@ def refuse_another_run(run: RunFolder, identity: Identity) -> None:
         )
 
 
-def refuse_reading_own_files(run: RunFolder, data: DataSettings) -> None:
+def sources_read(recipe: Recipe) -> list[Source]:
+    data = recipe.data
+    return [*data.sources, *data.validation_sources, *(data.decontaminate or ()), *recipe.eval.sets]
+
+
+def refuse_reading_own_files(run: RunFolder, recipe: Recipe) -> None:
     """A corpus that took in the run's own files would change with every step, and the run could never resume."""
-    for source in (*data.sources, *data.validation_sources, *(data.decontaminate or ())):
+    for source in sources_read(recipe):
         for pattern, file in product(source.files or (), (run.record, run.metrics, run.model / "README.md")):
             if would_match(pattern, file):
                 raise UserError(f"{pattern} would take in the files of run_dir {run.path}. Choose a run_dir elsewhere.")

@@ -71,7 +71,7 @@ class Logger:
         self.event("spike", step, loss=loss, grad_norm=norm, action=action, sources=sources, blocks=blocks)
         say(
             f"step {step}: a spike{', skipped' * metrics['skipped']}: loss {loss:.4g}, gradient norm {norm:.3g}. "
-            f"`pipeline batch {self._run.path} {step}` prints its text."
+            f"`pipeline batch {self._run.path} {step} --worst 5` prints its hardest text."
         )
 
     def rollback(self, step: int, jump_step: int, to_step: int, batches: int) -> None:

@@ -51,7 +51,7 @@ def train(recipe: Recipe | str | Path, callbacks: Sequence[Callback] = ()) -> Tr
     mirror = _restore_from_mirror(recipe, parallelism, folder)
     origin = find_origin(recipe)
     refuse_another_run(folder, origin.identity(recipe))
-    refuse_reading_own_files(folder, recipe.data)
+    refuse_reading_own_files(folder, recipe)
 
     from pipeline.training import export, setup
 

@@ -55,6 +55,53 @@ def test_arms_are_ranked_by_their_runs_losses_and_a_best_value_at_the_edge_is_po
     assert trained(["optimizer.lr=1e-5,5e-3,3"]).edges == []
 
 
+def two_sources():
+    Path("digits.txt").write_text(" ".join(str(n**3) for n in range(1500)))
+    return ["data.sources=[corpus.txt, digits.txt]"]
+
+
+def assert_paired_changes(result):
+    """From the runs' own summaries, with t for two degrees of freedom."""
+    control, arm = sorted(result["arms"], key=lambda arm: arm["position"])
+    old, new = (
+        [json.loads(Path(run, "summary.json").read_text())["val_sources"] for run in a["runs"]] for a in (control, arm)
+    )
+    assert control["versus_first"] is None and arm["name"] == "digits.weight=0.5"
+    assert control["mean"] == pytest.approx(statistics.mean(loss for sets in old for loss in sets.values()))
+    for name in ("corpus", "digits"):
+        changes = [after[name] - before[name] for before, after in zip(old, new, strict=True)]
+        mean, margin = statistics.mean(changes), 4.302653 * statistics.stdev(changes) / 3**0.5
+        found = arm["versus_first"]["val_sources"][name]
+        assert (found["change"], found["low"], found["high"]) == pytest.approx((mean, mean - margin, mean + margin))
+    assert (
+        arm["versus_first"]["val_sources"]["digits"]["different"]
+        and "better on val_loss and digits" in result["verdict"]
+    )
+
+
+def test_an_ablation_scores_every_arm_on_every_source_and_pairs_the_seeds():
+    result = trained(["data.sources.digits.weight=0.0,0.5"], seeds=3, overrides=two_sources())
+    assert_paired_changes(result.as_json())
+    assert compare_runs(["out"]).verdict == result.comparison.verdict
+
+
+def test_an_ablation_from_a_checkpoint_keeps_its_sets_and_its_one_starting_point():
+    train_here("run_dir=base", "train.stop_at_step=5")
+    settings = [*two_sources(), "train.branch_from=base"]
+    assert_paired_changes(trained(["data.sources.digits.weight=0,0.5"], seeds=3, overrides=settings).as_json())
+    train_here("run_dir=base", "train.stop_at_step=6")
+    with pytest.raises(UserError, match="base has moved on"):
+        sweep("recipe.yaml", settings, vary=["data.sources.digits.weight=0,0.5,0.7"], seeds=3, output="out")
+
+
+@pytest.mark.parametrize("vary", ["data.sources=corpus.txt,digits.txt", "eval.max_tokens=32,64"])
+def test_arms_that_share_no_validation_tokens_are_refused_before_any_is_trained(vary):
+    two_sources()
+    with pytest.raises(UserError, match="validated on different tokens"):
+        sweep("recipe.yaml", vary=[vary], output="out")
+    assert not Path("out/runs").exists()
+
+
 def test_results_of_another_recipe_or_corpus_are_not_passed_off_as_this_one():
     trained(["optimizer.lr=5e-3"])
 

@@ -66,6 +66,18 @@ def test_a_spike_is_logged_with_what_it_read_and_a_command_prints_that():
         read_step(Path("run"), 61)
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_worst_blocks_of_a_step_have_the_losses_that_it_had(masked):
+    Path("corpus.txt").write_text("".join(f"the cat {n % 7}.\n" for n in range(1500)))
+    lines = "data.sources.corpus.split_on=line", f"model.mask_documents={masked}"
+    train_here(*NOISY, *lines, "checkpoint.every_steps=37")
+    done = CliRunner().invoke(app, ["batch", "run", "38", "--worst", "8", "--json"], catch_exceptions=False)
+    blocks = json.loads(done.stdout)
+    assert blocks[0]["source"] == "noise" and "checkpoint of step 37." in done.stderr
+    assert sum(block["loss"] for block in blocks) / 8 == pytest.approx(metrics()[37]["loss"], abs=1e-5)
+    assert CliRunner().invoke(app, ["batch", "run", "38", "--worst", "2"]).stdout.count("--- ") == 2
+
+
 def test_skip_leaves_the_step_out_and_a_resumed_run_does_the_same():
     skip = *NOISY, "train.on_spike=skip"
     train_here(*skip, "run_dir=unbroken", "checkpoint={every_steps: 1, keep: 60}")

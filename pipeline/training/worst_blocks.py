@@ -1,0 +1,62 @@
+"""The blocks of one step that a checkpoint finds hardest, to trace a spike to its text."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch.nn.functional import cross_entropy
+
+from pipeline.data.loader import Batch, Loader
+from pipeline.data.marks import IGNORED
+from pipeline.data.statistics import shown_block
+from pipeline.errors import UserError
+from pipeline.evaluation.predictor import Predictor
+from pipeline.model.loading import load_model
+from pipeline.processes import Processes
+from pipeline.runs.checkpoints.format import checkpoint_path, saved_steps
+from pipeline.runs.checkpoints.rotation import stable_steps
+from pipeline.runs.folder import RunFolder
+from pipeline.training.replay import replay
+
+
+@dataclass(frozen=True)
+class ScoredBlock:
+    source: str
+    offset: int
+    text: str
+    loss: float
+    """The mean over its labelled tokens."""
+    checkpoint_step: int
+
+
+def worst_blocks(run_dir: Path, step: int, count: int) -> tuple[list[ScoredBlock], float]:
+    """Highest loss first, and the median loss of all the step's blocks."""
+    run, (recipe, corpus, sampler) = RunFolder(run_dir), replay(run_dir, step)
+    # The step's own loss was that of the weights before it. Those saved during a jump find every block hard.
+    if not (saved := stable_steps(run) or saved_steps(run)):
+        raise UserError(f"{run_dir} has no checkpoint yet to score the blocks with. Leave out --worst.")
+    nearest = min(saved, key=lambda each: (abs(each - (step - 1)), each))
+    predictor, size = Predictor(load_model(checkpoint_path(run, nearest)).model), recipe.data.block_size
+    rows = next(sampler.batches(Loader(size, 1, Processes(), torch.device("cpu")), step, step))
+    isolated = recipe.model.mask_documents or corpus.isolates_documents
+    losses = torch.tensor([_loss(predictor, row, isolated) for row in rows])
+    places, blocks = sampler.blocks(step), []
+    for index in losses.argsort(descending=True, stable=True)[:count].tolist():
+        name, offset = places[index]
+        text = shown_block(sampler.streams[name], offset, size, corpus.tokenizer)
+        blocks.append(ScoredBlock(name, offset, text, float(losses[index]), nearest))
+    return blocks, float(losses.median())
+
+
+def _loss(predictor: Predictor, row: Batch, mask_documents: bool) -> float:
+    """With `mask_documents`, each document of the block is read alone."""
+    tokens, labels = row.input_ids[0], row.labels[0]
+    starts = (row.positions[0] == 0).nonzero()[1:, 0] if mask_documents else []
+    total = 0.0
+    for inputs, targets in zip(tokens.tensor_split(starts), labels.tensor_split(starts), strict=True):
+        if len(places := (targets != IGNORED).nonzero()[:, 0]):
+            left = targets[places].to(predictor.device)
+            for logits in predictor.logits({"input_ids": inputs[None]}, places):
+                total += float(cross_entropy(logits, left[: len(logits)], reduction="sum"))
+                left = left[len(logits) :]
+    return total / max(1, int((labels != IGNORED).sum()))
