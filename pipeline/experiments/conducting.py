@@ -1,7 +1,7 @@
 """What a sweep and a ladder share: check that their runs still fit together, and train those that have no result."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +59,7 @@ def complete(
         return [], job_id
     # With nothing to compare, a login node is spared the tokenizing.
     if not submit or len(set(map(_need, runs))) > 1 or any(run.folder.has_progress for run in runs):
-        corpora = _check_inputs(runs, goes_on=bool(to_do))
+        corpora = _check_inputs(runs)
         if settle and to_do:
             settle(corpora)
     if 0 < len(to_do) < len(runs):
@@ -75,7 +75,7 @@ def complete(
             if recipe.model.init_from:
                 pretrained.fetch(recipe.model.init_from)
         failed = local.train(to_do, jobs)
-        with stderr.capture():  # which would only repeat itself
+        with stderr.capture():
             _check_inputs(runs)
     return failed + _unmirrored(runs), None
 
@@ -86,10 +86,11 @@ def _need(run: Run) -> str:
     return str([recipe.data, recipe.eval.marked(Decides.RESULTS), recipe.model.init_from, recipe.train.branch_from])
 
 
-def _check_inputs(runs: Sequence[Run], goes_on: bool = False) -> Corpora:
+def _check_inputs(runs: Sequence[Run]) -> Corpora:
     """Prepare each corpus, and refuse results of other tokens, or of another checkpoint, than a new run would get."""
     corpora: Corpora = {}
     prepared: dict[str, Corpus] = {}
+    described: set[str] = set()
     first_with: dict[str | None, tuple[Run, Any]] = {}
 
     def same_as_the_first(key: str | None, run: Run, value: Any, problem: str) -> None:
@@ -103,8 +104,11 @@ def _check_inputs(runs: Sequence[Run], goes_on: bool = False) -> Corpora:
             moved = f"{branch.path} has moved on. Give train.branch_from one checkpoint's own folder."
             same_as_the_first(branch.path, run, branch.checksum, moved)
         if (key := f"{_need(run)} {record.get('corpus')}") not in prepared:
+            sources = run.recipe.data.model_dump_json(exclude={"sources": {"__all__": {"weight"}}})
             try:
-                prepared[key] = prepare_corpus(run.recipe)
+                with stderr.capture() if sources in described else nullcontext():  # It would only repeat itself.
+                    prepared[key] = prepare_corpus(run.recipe)
+                described.add(sources)
             except UserError:
                 if run.has_result and not run.changed_data():  # Its files and tokens are gone, and its result stands.
                     continue
@@ -119,13 +123,14 @@ def _check_inputs(runs: Sequence[Run], goes_on: bool = False) -> Corpora:
         scoring = Scoring.of(corpus, run.recipe.eval, run.recipe.data.block_size)
         earlier = "an earlier release read the corpus otherwise. Choose another --output."
         same_as_the_first(_need(run), run, (identity, scoring.fingerprint), earlier)
-        if corpus.format == 1 and goes_on:
-            _record_fingerprints(run, scoring)
+        if corpus.format == 1 and run.has_result:
+            with suppress(OSError):  # It may be another user's.
+                _record_fingerprints(run, scoring)
     return corpora
 
 
 def _record_fingerprints(run: Run, scoring: Scoring) -> None:
-    """A run of the first format logged none, and its losses are about to stand beside those of runs that do."""
+    """A run of the first format logged none, and its losses may have to stand beside those of runs that do."""
     if not any(event["event"] == "fingerprints" for event in journal.read_lines(run.folder.events)):
         journal.rewind(run.folder.events)
         known = {"val_fingerprint": scoring.fingerprint, "val_fingerprints": scoring.fingerprints}

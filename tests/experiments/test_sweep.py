@@ -102,6 +102,14 @@ def test_arms_that_share_no_validation_tokens_are_refused_before_any_is_trained(
     assert not Path("out/runs").exists()
 
 
+def test_a_released_sweep_is_read_rightly_and_takes_more_seeds():
+    shutil.copytree(Path(__file__).with_name("released_sweep"), ".", dirs_exist_ok=True)
+    own = [json.loads(path.read_text())["val_sources"] for path in sorted(Path("out/runs").glob("*/summary.json"))]
+    assert [group.loss.mean for group in compare_runs(["out"]).groups] == [statistics.fmean(s.values()) for s in own]
+    result = trained(["data.sources.1.weight=0.1,9"], seeds=2)
+    assert result.is_complete and all(group.loss.std for group in result.comparison.groups)
+
+
 def test_results_of_another_recipe_or_corpus_are_not_passed_off_as_this_one():
     trained(["optimizer.lr=5e-3"])
 
