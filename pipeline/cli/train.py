@@ -35,11 +35,16 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
 def export(
     checkpoint: Annotated[str, typer.Argument(help="A checkpoint, a run folder for its newest, or RUN:best.")],
     folder: Annotated[Path, typer.Argument(help="A new folder for the model.")],
+    average: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Export the mean of the last N checkpoints up to that one.")
+    ] = 1,
 ) -> None:
     """Write any checkpoint as a stock transformers model, with its tokenizer and a model card."""
     from pipeline.training.export import export_checkpoint
 
-    print(f"Exported step {export_checkpoint(checkpoint, folder).manifest.state.step} to {folder}.")
+    step = export_checkpoint(checkpoint, folder, average).manifest.state.step
+    what = f"step {step}" if average == 1 else f"the mean of {average} checkpoints up to step {step}"
+    print(f"Exported {what} to {folder}.")
 
 
 @app.command()

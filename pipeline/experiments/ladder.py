@@ -12,6 +12,8 @@ from pipeline.experiments.conducting import alone_in, complete
 from pipeline.experiments.grid import Run, make_run, output_folder
 from pipeline.experiments.rungs import Scaled, choose_rungs
 from pipeline.experiments.scaling_law import CONFIDENCE, Fit, Point, fit
+from pipeline.model.probe import check_model
+from pipeline.optimizers.width import width_factors
 from pipeline.planning.inputs import planned_config
 from pipeline.recipe import Recipe, Source, load_recipe
 from pipeline.report.forecast import (
@@ -85,6 +87,9 @@ def ladder(
         for run in runs:
             run.refuse_changed_recipe()
         return planned.listed()
+    for rung in planned.rungs:  # A family may tie its widths together in ways that narrowing breaks.
+        width_factors(rung.config, rung.recipe.optimizer.base_width)
+        check_model(rung.recipe.model, rung.config)
     with alone_in(planned.output, "ladder"):
         # The longest go first, so that several GPUs end together.
         result = planned.listed(*complete(runs[::-1], jobs, submit))
@@ -134,6 +139,7 @@ def _run(rung: Scaled, output: Path) -> Run:
 
 def _size(scaled: Scaled) -> dict[str, Any]:
     model = {"n_embd": scaled.shape.n_embd, "parameters": scaled.shape.parameters}
+    model["active_parameters"] = scaled.shape.active_parameters
     return model | {"tokens": scaled.tokens, "steps": scaled.recipe.train.total_steps(), "flops": scaled.flops}
 
 
@@ -193,16 +199,16 @@ def _best_size(target: Scaled, fitted: Fit, points: Sequence[Point]) -> BestSize
     model = target.with_size(fitted.law.best_size)
     size = model.flops_per_token / target.flops_per_token
     best = target if model.shape == target.shape else model.with_length(1 / size)
-    low, high = (target.with_size(end).shape.parameters for end in (fitted.best_size.low, fitted.best_size.high))
+    low, high = (target.with_size(end).shape.active_parameters for end in (fitted.best_size.low, fitted.best_size.high))
     proportions = [point.length / point.size for point in points]
     old, new = loss_settings(target.recipe), loss_settings(best.recipe)
     return BestSize(
         **_size(best),
         val_loss=fitted.law.at(size, 1 / size),
-        low_parameters=min(low, best.shape.parameters),
-        high_parameters=max(high, best.shape.parameters),
+        low_parameters=min(low, best.shape.active_parameters),
+        high_parameters=max(high, best.shape.active_parameters),
         supported=min(proportions) <= fitted.law.best_size**-2 <= max(proportions),
-        overrides=[f"{key}={value}" for key, value in new.items() if value != old[key]],
+        overrides=[f"{key}={value}" for key, value in new.items() if value != old.get(key)],
     )
 
 
@@ -245,10 +251,10 @@ def _notes(result: LadderResult, recipe: Recipe, forecast: Forecast, best: BestS
             break
 
     if not best.supported:
-        larger = best.parameters > target.parameters
+        larger = best.active > target.active
         yield (
             f"The best size has {'fewer' if larger else 'more'} tokens for its size than any rung had, so it is an "
             "extrapolation. Trust its direction more than its value."
         )
-    if best.low_parameters <= target.parameters <= best.high_parameters:
+    if best.low_parameters <= target.active <= best.high_parameters:
         yield "The recipe's own size is within the interval for the best size, so the rungs don't prove it wrong."

@@ -1,8 +1,10 @@
 """A recipe at another width and length, and the widths and lengths that make a ladder for a budget."""
 
 import math
+import re
+from bisect import bisect
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.errors import UserError
@@ -21,6 +23,9 @@ _LONG_ENOUGH = 0.75
 _LEAST_STEPS = 10
 _LEAST_WIDTH = 8
 _FEW_HEADS = 4
+# Fields of a config that grow with the model's width, and with that of a head.
+_WIDTHS = re.compile(r"intermediate_size|ffn_(dim|hidden_size)|lora_rank|time_step_rank|embed_proj_dim|lru_width")
+_HEAD_WIDTHS = ("query_pre_attn_scalar", "rotary_dim")
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class Scaled:
 
     recipe: Recipe
     config: ModelConfig
+    _configs: dict[str, ModelConfig] = field(default_factory=dict, compare=False, repr=False)
+    """Those of other widths, each of which takes a while to measure."""
 
     @property
     def shape(self) -> Shape:
@@ -52,16 +59,19 @@ class Scaled:
         model = recipe.model.model_copy(update=self._shape_keys(max(width, _LEAST_WIDTH)))
         if optimizer.is_ours:  # a user's own would get the scaled weights without the learning rates
             optimizer = optimizer.model_copy(update={"base_width": optimizer.base_width or self.shape.n_embd})
-        unsized = model.model_copy(update={"vocab_size": None})
-        config = build_config(unsized, recipe.data.block_size, self.shape.vocab_size, 0)
-        return Scaled(recipe.model_copy(update={"model": model, "optimizer": optimizer}), config)
+        if (key := model.model_dump_json()) not in self._configs:
+            unsized = model.model_copy(update={"vocab_size": None})
+            self._configs[key] = build_config(unsized, recipe.data.block_size, self.shape.vocab_size, 0)
+        return Scaled(recipe.model_copy(update={"model": model, "optimizer": optimizer}), self._configs[key])
 
     def with_size(self, share: float) -> "Scaled":
         """At the width that has about this share of the FLOPs per token."""
         low, high = sorted([share, math.sqrt(share)])  # FLOPs go with the width, or at most with its square
-        widths = (self.shape.n_embd * low * (high / low) ** (n / 50) for n in range(51))
+        widths = [self.shape.n_embd * low * (high / low) ** (n / 50) for n in range(51)]
         wanted = share * self.flops_per_token
-        return min(map(self.with_width, widths), key=lambda each: abs(math.log(each.flops_per_token / wanted)))
+        above = bisect(widths, wanted, key=lambda width: self.with_width(width).flops_per_token)
+        nearest = map(self.with_width, widths[max(0, above - 1) : above + 1])
+        return min(nearest, key=lambda each: abs(math.log(each.flops_per_token / wanted)))
 
     def with_length(self, share: float) -> "Scaled":
         """On at most this share of the tokens, but at least one block.
@@ -80,24 +90,44 @@ class Scaled:
         return Scaled(resized, self.config)
 
     def _shape_keys(self, width: float) -> dict[str, Any]:
-        """Heads are dropped until few are left, and then get narrower."""
-        model, shape = self.recipe.model, self.shape
-        share = width / shape.n_embd
-        if abs(share - 1) < 0.01:
+        """The `model` keys that change: the shared ones, and the family's other widths in `config`."""
+        model, shape, family = self.recipe.model, self.shape, self.config.family
+        if abs(width / shape.n_embd - 1) < 0.01:
             return {}
-        attention, group = share * shape.attention_width, model.n_head // (model.n_kv_head or model.n_head)
-        heads = max(1, round(share * model.n_head), min(model.n_head, _FEW_HEADS, int(attention / _LEAST_WIDTH)))
+        keys = self._attention_keys(width) if family.field("n_head") else {"n_embd": _rounded(width)}
+        # Also where it is a default, which is rounded up to 32: too coarse for a narrow model.
+        if isinstance(self.config.settings.get("n_inner"), int):
+            keys["n_inner"] = _rounded(shape.n_inner * keys["n_embd"] / shape.n_embd)
+        shared = {family.field(key): value for key, value in keys.items()}
+        config = {name: shared.get(family.canonical(name), value) for name, value in model.config.items()}
+        head_share = keys.get("head_dim", keys["n_embd"] / keys.get("n_head", 1)) * shape.n_head / shape.attention_width
+        for name in sorted(family.defaults.keys() - shared.keys()):
+            if type(value := getattr(self.config.outline.config, name, None)) is int and value > 0:
+                if _WIDTHS.search(name):
+                    config[name] = _rounded(value * keys["n_embd"] / shape.n_embd)
+                elif name in _HEAD_WIDTHS:
+                    config[name] = 2 * max(1, int(value * head_share / 2))
+        return keys | {"config": config}
+
+    def _attention_keys(self, width: float) -> dict[str, Any]:
+        """Heads are dropped until few are left, and then get narrower."""
+        model, shape, family = self.recipe.model, self.shape, self.config.family
+        share = width / shape.n_embd
+        attention, heads = share * shape.attention_width, max(1, round(share * shape.n_head))
+        if family.field("qk_rope_head_dim"):  # Latent attention's heads have parts that can't be narrowed alike.
+            return {"n_embd": _rounded(width), "n_head": heads, "n_kv_head": heads}
+        heads = max(heads, min(shape.n_head, _FEW_HEADS, int(attention / _LEAST_WIDTH)))
         if model.init == "local":  # which needs heads of some width
             heads = max(1, min(heads, int(attention / _LEAST_WIDTH)))
+        group = shape.n_head // (self.config.settings.get("n_kv_head") or shape.n_head)
         kv_heads = max(1, round(heads / group))
         heads = heads if heads < group else kv_heads * group
         head_dim = _rounded(attention / heads)
-        n_embd = _rounded(width) if model.head_dim else heads * head_dim
-        keys = {"n_embd": n_embd, "n_head": heads}
-        keys |= {"n_kv_head": kv_heads} if model.n_kv_head else {}
-        keys |= {"head_dim": head_dim} if model.head_dim else {}
-        if self.config.settings.get("n_inner"):  # Llama's default is rounded up to 32, too coarse for a narrow model
-            keys["n_inner"] = _rounded(shape.n_inner * n_embd / shape.n_embd)
+        is_apart = model.head_dim or shape.attention_width != shape.n_embd
+        keys = {"n_embd": _rounded(width) if is_apart else heads * head_dim, "n_head": heads}
+        for key, value in (("n_kv_head", kv_heads), ("head_dim", head_dim)):  # Left open, they follow the others.
+            if family.field(key) and (getattr(model, key) or model.config or model.config_from):
+                keys[key] = value
         return keys
 
 

@@ -28,6 +28,12 @@ class Size(_Record):
     tokens: PositiveInt
     steps: PositiveInt
     flops: PositiveInt
+    active_parameters: PositiveInt | None = None
+
+    @property
+    def active(self) -> int:
+        """The parameters that a token uses, by which sizes are compared."""
+        return self.active_parameters or self.parameters
 
 
 class Rung(Size):
@@ -106,8 +112,9 @@ class LadderResult(_Record):
                     f"interval. The forecast is off by {forecast.val_loss / actual - 1:+.1%}"
                 )
         if best := self.best_size:
+            kind = "parameters" if best.active == best.parameters else "active parameters"
             found["Best"] = (
-                f"for these FLOPs: {best.parameters:,} parameters ({best.low_parameters:,} to "
+                f"for these FLOPs: {best.active:,} {kind} ({best.low_parameters:,} to "
                 f"{best.high_parameters:,}) on {best.tokens:,} tokens, for val_loss {best.val_loss:.3f}"
             )
             if best.overrides:

@@ -43,12 +43,13 @@ def write_ladder(result: LadderResult, law: Law | None) -> None:
 
 def _table(result: LadderResult) -> list[list[str]]:
     def row(name: str, run: Size, loss: float | None, otherwise: str) -> list[str]:
-        counts = (f"{count:,}" for count in (run.n_embd, run.parameters, run.tokens, run.steps))
+        counts = (f"{count:,}" for count in (run.n_embd, run.active, run.tokens, run.steps))
         share = f"{run.flops / result.recipe.flops:.2%}"
         return [name, *counts, f"{run.flops:.2e}", share, f"{loss:.4f}" if loss else otherwise]
 
+    counted = "parameters" if result.recipe.active == result.recipe.parameters else "active parameters"
     return [
-        ["", "n_embd", "parameters", "tokens", "steps", "FLOPs", "share", "val_loss"],
+        ["", "n_embd", counted, "tokens", "steps", "FLOPs", "share", "val_loss"],
         *(row(f"rung {number}", rung, rung.val_loss, rung.state) for number, rung in enumerate(result.rungs, 1)),
         row("recipe", result.recipe, result.recipe.val_loss, ""),
     ]

@@ -1,9 +1,11 @@
+import json
 from pathlib import Path
 
 import pytest
 
 from pipeline import UserError, load_recipe
 from pipeline.experiments.ladder import ladder, make_ladder
+from pipeline.model.probe import check_model
 from pipeline.planning.inputs import planned_config
 from pipeline.recipe.shipped import RECIPES
 
@@ -33,6 +35,35 @@ def test_rungs_keep_the_width_of_head_that_local_weights_need(width, budget):
     for run in make_ladder("shakespeare-speedrun", narrow_heads, budget, "out").runs:
         run.write_recipe()
         assert load_recipe(run.recipe_file).model.init == "local"
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "{architecture: olmoe, config: {num_experts: 8, num_experts_per_tok: 2}}",
+        "{architecture: qwen3_moe, n_kv_head: 4, config: {num_experts: 8, num_experts_per_tok: 2, moe_intermediate_size: 96}}",
+        "{architecture: gemma2, n_kv_head: 2, head_dim: 64}",
+        "{architecture: gptj, config: {rotary_dim: 32}}",
+        "{architecture: mamba}",
+        "{config_from: config.json, n_embd: null, n_head: null}",
+    ],
+)
+def test_any_architectures_rungs_are_it_in_proportion(model):
+    published = {"model_type": "mistral", "hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 2}
+    Path("config.json").write_text(
+        json.dumps(published | {"head_dim": 32, "intermediate_size": 512, "vocab_size": 300})
+    )
+    overrides = ["model={n_layer: 2, n_embd: 256, n_head: 8}", "optimizer.name=adamw", f"model={model}"]
+    planned = make_ladder("shakespeare", overrides, 0.25, "out")
+    target, listed = planned.target.shape, planned.listed()
+    for run, rung in zip(planned.runs[-2:], listed.rungs[-2:], strict=True):
+        run.write_recipe()
+        recipe = load_recipe(run.recipe_file)
+        check_model(recipe.model, config := planned_config(recipe)[0])
+        expected = target.parameters_in_layers * (rung.n_embd / 256) ** 2
+        assert config.shape.parameters_in_layers == pytest.approx(expected, rel=0.25)
+        assert rung.active_parameters == config.shape.active_parameters
+        assert (rung.active_parameters < rung.parameters) == ("moe" in model)
 
 
 def test_a_recipes_own_base_width_is_kept():

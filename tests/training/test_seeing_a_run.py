@@ -41,6 +41,8 @@ def test_the_best_step_is_kept_over_restarts_and_named_wherever_a_model_is():
     assert f"{summary['best']['val_loss']:.4f}" in Path("best/README.md").read_text()
     train_here("run_dir=branch", "train.branch_from=run:best", "train.stop_at_step=10")
     assert events("start", "branch")[0]["step"] == 9
+    averaged = CliRunner().invoke(app, ["export", "run", "mean", "--average", "2"], catch_exceptions=False)
+    assert "the mean of 2 checkpoints up to step 20" in averaged.stdout
     with pytest.raises(UserError, match="already there"):
         export_checkpoint("run", Path("best"))
 
@@ -84,6 +86,7 @@ def test_continued_pretraining_shows_each_validation_set_before_and_after(refere
     Path("more-digits.txt").write_text("3456789012" * 20)
     Path("prose.txt").write_text(prose(seed=5, words=100))
     data = "data.sources=digits.txt", "data.validation=[more-digits.txt, prose.txt]", "license=mit"
+    data += (f"data.cache_dir={reference.parent / 'cache'}",)
     said = CliRunner().invoke(app, ["train", "recipe.yaml", f"model.init_from={reference / 'model'}", *data]).stdout
     sets, card = json.loads(Path("run/summary.json").read_text())["validation"], ModelCard.load("run/model/README.md")
     assert (
