@@ -150,11 +150,16 @@ def choose_rungs(target: Scaled, budget: float) -> list[Scaled]:
 def _rungs(target: Scaled, budget: float) -> list[Scaled]:
     """The widest ladder that is long enough, or else the narrowest. Empty if the budget allows none."""
     wanted_length = min(1, math.sqrt(budget / _FULL_LENGTH_BUDGET))
-    for top in _top_widths(target.shape.n_embd):
+
+    def ladder_below(top: float) -> tuple[list[tuple[Scaled, float]], float]:
+        """Each rung's model and length, and the top rung's length."""
         models = [(target.with_width(min(width * top, target.shape.n_embd)), length) for width, length in _RUNGS]
         cost = sum(model.flops_per_token * length for model, length in models) / target.flops_per_token
-        if (top_length := min(1, budget / cost)) >= _LONG_ENOUGH * wanted_length:
-            break
+        return models, min(1, budget / cost)
+
+    tops = list(_top_widths(target.shape.n_embd))
+    first = bisect(tops, False, hi=len(tops) - 1, key=lambda top: ladder_below(top)[1] >= _LONG_ENOUGH * wanted_length)
+    models, top_length = ladder_below(tops[first])
     rungs = [model.with_length(top_length * length) for model, length in models]
     rungs = [rung for rung in rungs if rung.recipe.train.total_steps() >= _LEAST_STEPS]
     return rungs if len(rungs) >= _NEEDED_RUNGS else []

@@ -41,10 +41,10 @@ def test_rungs_keep_the_width_of_head_that_local_weights_need(width, budget):
     "model",
     [
         "{architecture: olmoe, config: {num_experts: 8, num_experts_per_tok: 2}}",
-        "{architecture: qwen3_moe, n_kv_head: 4, config: {num_experts: 8, num_experts_per_tok: 2, moe_intermediate_size: 96}}",
+        "{architecture: qwen3_moe, config: {num_experts: 16, moe_intermediate_size: 96}}",
         "{architecture: gemma2, n_kv_head: 2, head_dim: 64}",
         "{architecture: gptj, config: {rotary_dim: 32}}",
-        "{architecture: mamba}",
+        "{architecture: mamba, config: {state_size: 2}}",
         "{config_from: config.json, n_embd: null, n_head: null}",
     ],
 )

@@ -82,12 +82,13 @@ def test_tasks_during_training_have_the_scores_that_eval_gives(masked):
 
 
 def test_continued_pretraining_shows_each_validation_set_before_and_after(reference):
-    Path("digits.txt").write_text("0123456789" * 300)
-    Path("more-digits.txt").write_text("3456789012" * 20)
+    Path("digits.txt").write_text("".join(str(n**3) for n in range(400)))
+    Path("more-digits.txt").write_text("".join(str(n**5) for n in range(900, 914)))
     Path("prose.txt").write_text(prose(seed=5, words=100))
     data = "data.sources=digits.txt", "data.validation=[more-digits.txt, prose.txt]", "license=mit"
     data += (f"data.cache_dir={reference.parent / 'cache'}",)
-    said = CliRunner().invoke(app, ["train", "recipe.yaml", f"model.init_from={reference / 'model'}", *data]).stdout
+    command = ["train", "recipe.yaml", f"model.init_from={reference / 'model'}", *data]
+    said = CliRunner().invoke(app, command, catch_exceptions=False).stdout
     sets, card = json.loads(Path("run/summary.json").read_text())["validation"], ModelCard.load("run/model/README.md")
     assert (
         sets["prose"]["after"] > sets["prose"]["before"]
