@@ -160,7 +160,7 @@ def charts(comparison: Comparison) -> dict[str, list[Chart]]:
 
     def of_scores(number: int, measure: Measure) -> Chart:
         title = f"Validation loss on {measure.name}" if measure.kind == "set" else f"{measure.name}: {measure.metric}"
-        scale = {"tickformat": ".1~%", "rangemode": "nonnegative"} if is_percentage(measure.metric) else None
+        scale: Any = {"tickformat": ".1~%", "rangemode": "nonnegative"} if is_percentage(measure.metric) else None
         scale = _LOGARITHMIC if measure.metric.endswith("perplexity") else scale
         return chart(f"{measure.kind}-{number}", title, partial(_scores, measure, has_seeds), scale)
 

@@ -57,22 +57,24 @@ class RunLock:
         """Whether some job has the folder. It changes nothing, so it may be asked of another user's run."""
         if (owner := self._lease.owner) is None:
             return False
-        if owner.hostname == socket.gethostname():
-            with suppress(psutil.NoSuchProcess):
-                process = psutil.Process(owner.pid)  # which is another, if it began after the last renewal
-                return (
-                    process.status() != psutil.STATUS_ZOMBIE
-                    and process.create_time() < (self._renewed_at() or 0) / 1e9 + 2
-                )
-            return False
-        return not self.is_frozen()
+        if owner.hostname != socket.gethostname():
+            return not self.is_frozen()
+        with suppress(psutil.NoSuchProcess):
+            process, renewed = psutil.Process(owner.pid), (self._renewed_at() or 0) / 1e9
+            if process.status() != psutil.STATUS_ZOMBIE and process.create_time() < renewed + 2:  # or it is another
+                return True
+        return self._looks_fresh() and self._is_renewed_within(2)  # A container's processes have numbers of their own.
 
     def is_frozen(self) -> bool:
         """Whether its holder has stopped renewing it. Clocks may disagree, so one that looks old is watched."""
-        first_seen = self._renewed_at() or 0
-        if abs(time.time() - first_seen / 1e9) < _MISSED_RENEWALS_SECONDS:
-            return False
-        return all(self._renewed_at() == first_seen for _ in attempts([0.5] * 2 * _MISSED_RENEWALS_SECONDS))
+        return not (self._looks_fresh() or self._is_renewed_within(_MISSED_RENEWALS_SECONDS))
+
+    def _looks_fresh(self) -> bool:
+        return abs(time.time() - (self._renewed_at() or 0) / 1e9) < _MISSED_RENEWALS_SECONDS
+
+    def _is_renewed_within(self, seconds: int) -> bool:
+        first_seen = self._renewed_at()
+        return any(self._renewed_at() != first_seen for _ in attempts([0.25] * 4 * seconds))
 
     def _renewed_at(self) -> int | None:
         with suppress(FileNotFoundError):

@@ -51,7 +51,7 @@ def worst_blocks(run_dir: Path, step: int, count: int) -> tuple[list[ScoredBlock
 def _loss(predictor: Predictor, row: Batch, mask_documents: bool) -> float:
     """With `mask_documents`, each document of the block is read alone."""
     tokens, labels = row.input_ids[0], row.labels[0]
-    starts = (row.positions[0] == 0).nonzero()[1:, 0] if mask_documents else []
+    starts: list[int] = (row.positions[0] == 0).nonzero()[1:, 0].tolist() if mask_documents else []
     total = 0.0
     for inputs, targets in zip(tokens.tensor_split(starts), labels.tensor_split(starts), strict=True):
         if len(places := (targets != IGNORED).nonzero()[:, 0]):

@@ -130,7 +130,7 @@ def test_a_failed_write_of_the_model_is_explained_and_a_rerun_mends_it(monkeypat
 
 @pytest.mark.parametrize(
     ("override", "cause"),
-    [("train.batch_tokens=1e12", "a step of 1,000,000,000,000 tokens"), ("model.n_layer=1e8", "a model of 1,270,4")],
+    [("train.batch_tokens=1e12", "a step of 1,000,000,000,000 tokens"), ("model.n_embd=1e6", "a model of 24,000,3")],
 )
 def test_what_cannot_fit_is_refused_before_any_data_is_read(override, cause):
     with pytest.raises(UserError, match=f"With {cause}.*train.check_memory=false"):
