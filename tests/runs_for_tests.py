@@ -19,8 +19,9 @@ from pipeline.recipe import ModelSettings
 from pipeline.recipe.shipped import LAUNCH
 from pipeline.runs.journal import read_lines
 
-POISON = "poison"
+POISON, UNREADABLE = "poison", "unreadable"
 LLAMA = ["model.architecture=llama", "model.n_head=4", "model.n_kv_head=2"]
+EXPERTS = ["model.architecture=olmoe", "model.n_inner=16", "model.config={num_experts: 4, num_experts_per_tok: 2}"]
 SPEEDRUN = ["model.init=local", "optimizer.position_lr_fraction=0.1", "optimizer.base_width=16"]
 RECIPE = """
 run_dir: run
@@ -62,6 +63,28 @@ def poisoned(passes, factor=float("nan")):
         return replace(prediction, loss=prediction.loss * factor) if spoiled else prediction
 
     return TrainingModel, "predict", sometimes_nan
+
+
+def unreadable(step):
+    """Arguments for `setattr`: this process can't read that step's tokens."""
+    from pipeline.data.store import UnreadableTokens
+    from pipeline.training.sampler import Sampler
+
+    batches = Sampler.batches
+
+    def until_then(sampler, loader, first_step, *others):
+        yield from itertools.islice(batches(sampler, loader, first_step, *others), step - first_step)
+        raise UnreadableTokens("the disk is gone.")
+
+    return Sampler, "batches", until_then
+
+
+def write_masked_rows():
+    """Token ids with labels, in runs so long that many blocks have none. Returns the overrides that train on them."""
+    rows = [list(prose(seed, words=30).encode())[:70] for seed in range(60)]
+    lines = (json.dumps({"input_ids": ids, "labels": [-100] * 45 + ids[45:]}) for ids in rows)
+    Path("masked.jsonl").write_text("\n".join(lines))
+    return "data.sources={files: masked.jsonl, format: tokens}", "data.validation=0"
 
 
 def batch_of(input_ids, labels=None, start_id=None):

@@ -1,6 +1,7 @@
 """Launched by `runs_for_tests.train_each`. Among a run's overrides, `POISON` spoils the last process's fifth pass,
-`refused` prints the error that the run must raise, `PWD=FOLDER` runs it there, and any other `NAME=VALUE` in capitals
-is for its environment."""
+`UNREADABLE` takes away its fifth step's tokens, `refused` prints the error that the run must raise,
+`PWD=FOLDER` runs it there, and any other `NAME=VALUE` in capitals is for its environment. On a CPU too, every run
+logs its norms often, and runs ahead of the device as on a GPU."""
 
 import json
 import os
@@ -8,23 +9,26 @@ import sys
 from contextlib import chdir, nullcontext
 from unittest.mock import patch
 
-from pipeline import UserError
+from pipeline import RunFailed, UserError
 from pipeline.devices import barrier
 from pipeline.processes import Processes
-from tests.runs_for_tests import POISON, poisoned, train_here
+from pipeline.training import norms, trainer
+from tests.runs_for_tests import POISON, UNREADABLE, poisoned, train_here, unreadable
 
+trainer.RUNS_AHEAD_ON, norms.EVERY_STEPS = ("cuda", "cpu"), 3
 processes = Processes.from_launcher()
 for words in json.loads(sys.argv[1]):
-    spoiled = POISON in words and processes.rank == processes.count - 1
+    is_last = processes.rank == processes.count - 1
     variables = dict(word.split("=", 1) for word in words if word[0].isupper())
     with (
-        patch.object(*poisoned({5})) if spoiled else nullcontext(),
+        patch.object(*poisoned({5})) if POISON in words and is_last else nullcontext(),
+        patch.object(*unreadable(5)) if UNREADABLE in words and is_last else nullcontext(),
         patch.dict(os.environ, variables) if variables else nullcontext(),
         chdir(variables.get("PWD", ".")),
     ):
         try:
-            train_here(*(word for word in words if word[0].islower() and word not in (POISON, "refused")))
-        except UserError as error:
+            train_here(*(word for word in words if word[0].islower() and word not in (POISON, UNREADABLE, "refused")))
+        except (UserError, RunFailed) as error:
             if "refused" not in words:
                 raise
             print(error)

@@ -1,6 +1,6 @@
 """What a stock model is made of, read from its modules: its layers, each parameter's role, and its size."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,6 +9,8 @@ from transformers.pytorch_utils import Conv1D
 
 # Matrices that are several side by side. Only Muon asks, and it takes any other as one.
 _FUSED = {"c_attn": 3, "qkv_proj": 3, "Wqkv": 3, "gate_up_proj": 2}
+_DECAY_GROUPS = {"matrix": "matrices", "router": "matrices", "norm": "norms", "bias": "biases"}
+_DECAY_GROUPS |= {"embedding": "embeddings", "positions": "embeddings"}
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,9 @@ class Role:
     transposed: bool = False
     """Stored as `[inputs, outputs]`, where `nn.Linear` has `[outputs, inputs]`."""
 
-    @property
-    def decays(self) -> bool:
-        return self.kind not in ("norm", "bias", "other")
+    def decays(self, groups: Collection[str]) -> bool:
+        """`groups` is `optimizer.decay`."""
+        return _DECAY_GROUPS.get(self.kind) in groups
 
 
 @dataclass(frozen=True)

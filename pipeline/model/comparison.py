@@ -86,7 +86,7 @@ def compare_with_stock(
             with same_experts:
                 logits.append(stock(input_ids=batch.input_ids[-1:, start:stop], use_cache=False).logits[0])
         expected_loss = cross_entropy(torch.cat(logits), batch.labels[-1, :length])
-        expected_loss.backward()
+        (expected_loss + settings.z_weight * torch.cat(logits).logsumexp(dim=1).square().mean()).backward()
 
     # A gradient that should be zero, as a key's bias has, is all rounding. It is judged against the others' size.
     expected = {name: p.grad for name, p in stock.named_parameters() if p.grad is not None}

@@ -188,6 +188,10 @@ def _shared_keys(settings: ModelSettings, family: Family) -> dict[str, Any]:
     for key, value in settings.model_dump(include=set(CONFIG_KEYS), exclude_none=True).items():
         field, is_default = family.field(key), value == ModelSettings.model_fields[key].default
         own = next((name for name in settings.config if family.canonical(name) == field != "rope_parameters"), None)
+        if not field and key in ("n_layer", "n_embd"):
+            raise UserError(
+                f"model.{key} has no key in {family.model_type}'s config. Make it null, and use model.config."
+            )
         if not field and not is_default and key not in _OPTIONAL:
             raise UserError(f"model.{key} doesn't apply to the {family.model_type} architecture. Leave it out.")
         if own and not is_default and settings.config[own] != value:
@@ -225,6 +229,8 @@ def _with_proportions(config: ModelConfig, given: Mapping[str, Any]) -> ModelCon
     }
     if "query_pre_attn_scalar" in family.defaults:  # Gemma's name for the width of a head, in the attention's scale
         scaled["query_pre_attn_scalar"] = given.get("head_dim") or derived["head_dim"]
+    if isinstance(family.defaults.get("rotary_dim"), int) and heads:  # GPT-J's is a quarter of a head
+        scaled["rotary_dim"] = max(2, width // heads // 8 * 2)
     if "is_decoder" in family.defaults:  # or BERT and its kin would see later tokens
         scaled["is_decoder"] = True
     if family.model_type == "gpt2":  # transformers no longer reads n_ctx, but llama.cpp's converter does

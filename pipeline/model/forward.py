@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
 from pipeline.data.loader import Batch
+from pipeline.data.marks import IGNORED
 from pipeline.errors import UserError
 from pipeline.model import attention, experts, gelu, matmul
 from pipeline.model.anatomy import layers, routers
@@ -45,6 +46,7 @@ class ForwardSettings:
     """The loss's softmax, which can be compiled even where layers can't."""
     few_labels: bool = False
     """Whether many positions have no label, so that it pays to wait for the device to say which."""
+    z_weight: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,11 @@ class Prediction:
     """Of a micro-batch."""
 
     loss: torch.Tensor
-    """The sum over its labels."""
+    """The next-token loss, summed over its labels. Its gradient includes that of the weighted z-loss."""
+    z_loss: torch.Tensor
+    """The sum of the squares of their logits' log-sum-exp, with no gradient."""
     block_losses: torch.Tensor
-    """`[rows]`: the same for each block, with no gradient."""
+    """`[rows]`: the next-token loss of each block, with no gradient."""
     hidden_states: torch.Tensor
     """`[rows, length, width]`, the output layer's input."""
     routing: experts.Routing | None
@@ -102,18 +106,29 @@ class TrainingModel(torch.nn.Module):
                 if head.bias is not None:
                     states, weight = _with_bias(states, weight, head.bias, layer.scale)
                 kernel = choose_head(
-                    weight, settings.dtype, gradient_scale, settings.compiled_loss, layer.cap, settings.tuned_kernels
+                    weight,
+                    settings.dtype,
+                    gradient_scale,
+                    settings.compiled_loss,
+                    layer.cap,
+                    settings.tuned_kernels,
+                    settings.z_weight,
                 )
                 sparse = settings.few_labels or hidden.is_cpu
-                loss, losses = next_token_loss(states, weight, batch.labels, kernel, skip_unlabelled=sparse)
+                loss, each = next_token_loss(states, weight, batch.labels, kernel, skip_unlabelled=sparse)
+                losses, z_loss = each[:, 0], each[:, 1].square().sum()
             else:
                 reached: list[torch.Tensor] = []
                 with head.register_forward_pre_hook(lambda _, arguments: reached.append(arguments[0])):
-                    logits = self.model(**inputs).logits
-                losses = cross_entropy(logits.flatten(0, 1).float(), batch.labels.flatten(), reduction="none")
-                loss, hidden = losses.sum(), reached[0]
-        block_losses = losses.detach().view_as(batch.labels).sum(dim=1)
-        return Prediction(loss, block_losses, hidden, self.routers.take(len(hidden)) if self.routers else None)
+                    logits = self.model(**inputs).logits.flatten(0, 1).float()
+                losses, hidden = cross_entropy(logits, batch.labels.flatten(), reduction="none"), reached[0]
+                loss, z_loss = losses.sum(), losses.new_zeros(())
+                if settings.z_weight:
+                    z_loss = (logits.logsumexp(dim=1).square() * (batch.labels.flatten() != IGNORED)).sum()
+                    loss = loss + settings.z_weight * (z_loss - z_loss.detach())
+        block_losses = losses.detach().reshape_as(batch.labels).sum(dim=1)
+        routing = self.routers.take(len(hidden)) if self.routers else None
+        return Prediction(loss, z_loss.detach(), block_losses, hidden, routing)
 
     def autocast(self, device: torch.device) -> torch.autocast:
         # Its cache would hold a 16-bit copy of every layer, and each is used only once.

@@ -30,17 +30,18 @@ def choose_head(
     compiled: bool,
     cap: float | None = None,
     tuned: bool = True,
+    z_weight: float = 0.0,
 ) -> "Head":
     """The fastest way to compute the output layer, whose `weight` is `[vocabulary, width]`.
 
     `gradient_scale` is what the caller will multiply the loss by before `backward`. It changes no result, but lets
     fp16 gradients be formed at a size at which they don't underflow. With a `cap`, the logits are
-    `cap * tanh(products / cap)`.
+    `cap * tanh(products / cap)`. The gradient is also that of `z_weight` times the square of their log-sum-exp.
     """
     if weight.is_cpu and dtype == torch.float32 and len(weight) > 2 * _CPU_TILE_IDS:
-        return TiledHead(_CPU_TILE_IDS, cap)
+        return TiledHead(_CPU_TILE_IDS, cap, z_weight)
     multiple = _GPU_VOCABULARY_MULTIPLE if weight.is_cuda else 1
-    return WholeHead(dtype, gradient_scale if dtype == torch.float16 else 1.0, multiple, compiled, cap, tuned)
+    return WholeHead(dtype, gradient_scale if dtype == torch.float16 else 1.0, multiple, compiled, cap, tuned, z_weight)
 
 
 def next_token_loss(
@@ -53,7 +54,8 @@ def next_token_loss(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The summed loss of `labels` `[...]`, given `hidden` `[..., width]` and `weight` `[vocabulary, width]`.
 
-    Each label's own loss comes too, flat and with no gradient. `skip_unlabelled` waits for the device to count them.
+    Each label's own loss and log-sum-exp come too, as `[labels, 2]` with no gradient. `skip_unlabelled` waits for the
+    device to count the labels.
     """
     chunk_tokens = chunk_tokens or loss_chunk_tokens(len(weight), hidden.is_cuda)
     learning = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
@@ -65,7 +67,7 @@ def next_token_loss(
         if kept is None:
             return _ChunkedLoss.apply(states, weight, labels, head, chunk_tokens, learning)
         loss, losses = _ChunkedLoss.apply(states[kept], weight, labels[kept], head, chunk_tokens, learning)
-        return loss, losses.new_zeros(len(labels)).index_copy_(0, kept, losses)
+        return loss, losses.new_zeros(len(labels), 2).index_copy_(0, kept, losses)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -88,8 +90,8 @@ class _ChunkedLoss(torch.autograd.Function):
         if weight_gradient is not None:
             ctx.gradients = torch.cat(gradients).to(hidden.dtype), weight_gradient[: len(weight)]
             ctx.scale = head.scale
-        ctx.mark_non_differentiable(each := torch.where(counted, torch.cat(losses), 0.0))
-        return each.sum(), each
+        ctx.mark_non_differentiable(each := torch.where(counted[:, None], torch.cat(losses), 0.0))
+        return each[:, 0].sum(), each
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -120,7 +122,7 @@ class Head(Protocol):
         counted: torch.Tensor,
         weight_gradient: torch.Tensor | None,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The losses `[tokens]` of `targets`, given `states` `[tokens, width]`.
+        """The losses of `targets` and the log-sum-exps, `[tokens, 2]`, given `states` `[tokens, width]`.
 
         Given `weight_gradient`, shaped as `matrix` is, it adds to that and returns the states' gradient too, both
         from the tokens that `counted` `[tokens, 1]` marks. That mask goes on the narrow side of each matmul.
@@ -137,10 +139,11 @@ class WholeHead:
     compiled: bool = False
     cap: float | None = None
     tuned: bool = True
+    z_weight: float = 0.0
 
     def prepare(self, weight: torch.Tensor) -> torch.Tensor:
         padding = -len(weight) % self.multiple
-        if self.dtype == torch.float32 or self.cap:
+        if self.dtype == torch.float32 or self.cap or self.z_weight:
             matrix = weight.to(self.dtype)
             return torch.nn.functional.pad(matrix, (0, 0, 0, padding)) if padding else matrix
         # A trained model's logits share an offset, near -90 in GPT-2, where bf16's step is 0.5. Taking away the mean
@@ -168,7 +171,7 @@ class WholeHead:
         # A tensor, so that a new loss scale doesn't compile the softmax again.
         scale = states.new_full((), self.scale, dtype=torch.float32) if self.dtype == torch.float16 else None
         softmax = compile_once(_softmax_fusable) if self.compiled else _softmax_in_place
-        losses, gradient = softmax(logits, targets[:, None], vocabulary, scale, self.cap)
+        losses, gradient = softmax(logits, targets[:, None], vocabulary, scale, self.cap, self.z_weight)
         if self.dtype == torch.float32:
             add_weight_gradient(weight_gradient, gradient, states * counted)
         elif self.tuned and gradient.is_cuda:  # the matmul's own fp32 sums go straight into the total
@@ -180,7 +183,8 @@ class WholeHead:
 
 def _losses(logits: torch.Tensor, targets: torch.Tensor, cap: float | None) -> torch.Tensor:
     values = cap * torch.tanh(logits.float() / cap) if cap else logits.float()
-    return torch.nn.functional.cross_entropy(values, targets, reduction="none")
+    losses = torch.nn.functional.cross_entropy(values, targets, reduction="none")[:, None]
+    return torch.cat([losses, losses + values.gather(1, targets[:, None])], dim=1)
 
 
 def _cap_in_place(values: torch.Tensor, cap: float) -> torch.Tensor:
@@ -190,22 +194,37 @@ def _cap_in_place(values: torch.Tensor, cap: float) -> torch.Tensor:
 
 
 def _softmax_in_place(
-    logits: torch.Tensor, targets: torch.Tensor, vocabulary: int, scale: torch.Tensor | None, cap: float | None
+    logits: torch.Tensor,
+    targets: torch.Tensor,
+    vocabulary: int,
+    scale: torch.Tensor | None,
+    cap: float | None,
+    z: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's loss, and its gradient by the products, times `scale`."""
     values = logits.float()
     slope = _cap_in_place(values, cap) if cap else None
     values[:, vocabulary:] = -torch.inf
+    target_logits = values.gather(1, targets)
     torch.log_softmax(values, dim=1, out=values)
     losses = -values.gather(1, targets)
-    values.exp_().scatter_(1, targets, torch.expm1(-losses))
+    normalizers = losses + target_logits
+    values.exp_()
+    if z:
+        values.mul_(1 + 2 * z * normalizers)
+    values.scatter_(1, targets, torch.expm1(-losses) + 2 * z * normalizers * torch.exp(-losses))
     for factor in (slope, scale):
         values = values if factor is None else values.mul_(factor)
-    return losses[:, 0], values.to(logits.dtype)
+    return torch.cat([losses, normalizers], dim=1), values.to(logits.dtype)
 
 
 def _softmax_fusable(
-    logits: torch.Tensor, targets: torch.Tensor, vocabulary: int, scale: torch.Tensor | None, cap: float | None
+    logits: torch.Tensor,
+    targets: torch.Tensor,
+    vocabulary: int,
+    scale: torch.Tensor | None,
+    cap: float | None,
+    z: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The same, written so that the compiler can make one kernel of it, with no fp32 copy of the logits.
 
@@ -215,10 +234,11 @@ def _softmax_fusable(
     capped = cap * torch.tanh(logits.float() / cap) if cap else logits.float()
     log_probabilities = torch.where(ids < vocabulary, capped, -torch.inf).log_softmax(dim=1)
     losses = -log_probabilities.gather(1, targets)
-    gradient = log_probabilities.exp() - (ids == targets).float()
+    normalizers = losses + capped.gather(1, targets)
+    gradient = log_probabilities.exp() * (1 + 2 * z * normalizers) - (ids == targets).float()
     if cap:
         gradient = gradient * (1 - (capped / cap).square())
-    return losses[:, 0], (gradient if scale is None else gradient * scale).to(logits.dtype)
+    return torch.cat([losses, normalizers], dim=1), (gradient if scale is None else gradient * scale).to(logits.dtype)
 
 
 @dataclass(frozen=True)
@@ -231,6 +251,7 @@ class TiledHead:
 
     tile_ids: int
     cap: float | None = None
+    z_weight: float = 0.0
     scale: float = 1.0
     compiled: bool = False
 
@@ -259,11 +280,11 @@ class TiledHead:
         normalizer = by_tile.logsumexp(dim=0)
         target_logits = (states * target_rows).sum(dim=1, keepdim=True)
         pulls = counted * _cap_in_place(target_logits, self.cap) if self.cap else counted
-        losses = normalizer - target_logits[:, 0]
+        losses = torch.stack([normalizer - target_logits[:, 0], normalizer], dim=1)
         if weight_gradient is None:
             return losses, None
 
-        shares = (by_tile - normalizer).exp()[:, :, None] * counted
+        shares = ((by_tile - normalizer).exp() * (1 + 2 * self.z_weight * normalizer))[:, :, None] * counted
         states_gradient = -target_rows * pulls
         weight_gradient.index_add_(0, targets, states * pulls, alpha=-1)
         for tile, values, share, gradient in zip(

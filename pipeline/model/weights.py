@@ -14,6 +14,7 @@ from transformers.initialization import no_init_weights
 from pipeline.data.order import stable_seed
 from pipeline.errors import UserError
 from pipeline.model.config import ModelConfig
+from pipeline.model.location import BUFFERS
 from pipeline.recipe.schema.model import TUNED_FAMILIES
 
 Weights = Callable[[str], torch.Tensor]
@@ -41,6 +42,10 @@ def skeleton(config: Any, constructed: dict[torch.Tensor, torch.Tensor] | None =
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.tie_weights()
     train_every_token(model)
+    learned = getattr(config, BUFFERS, {})  # those of model.init_from, which no checkpoint holds
+    for name, buffer in model.named_buffers():
+        if name in learned and (values := torch.tensor(learned[name])).shape == buffer.shape:
+            buffer.copy_(values)
     return model
 
 
@@ -82,10 +87,16 @@ def initial_weights(config: ModelConfig, seed: int) -> Weights:
     @torch.no_grad()
     def draw(name: str) -> torch.Tensor:
         path, _, leaf = name.rpartition(".")
-        holder, empty = model.get_submodule(path), model.get_parameter(name)
-        values = constructed[empty].clone() if empty in constructed else torch.full(empty.shape, math.nan)
-        # Only this parameter is real. As in transformers, each module's rule follows those of the modules inside it.
-        holder._parameters[leaf] = parameter = torch.nn.Parameter(values)
+        holder = model.get_submodule(path)
+        empty = dict(holder._parameters)
+        # Only this parameter is real, and the small ones beside it, from which some rules take the device.
+        holder._parameters |= {
+            k: torch.nn.Parameter(constructed[p].clone()) for k, p in empty.items() if p in constructed
+        }
+        if holder._parameters[leaf].is_meta:
+            holder._parameters[leaf] = torch.nn.Parameter(torch.full(empty[leaf].shape, math.nan))
+        parameter = holder._parameters[leaf]
+        # As in transformers, each module's rule follows those of the modules inside it.
         modules = list(accumulate(filter(None, path.split(".")), getattr, initial=model))
         owners = accumulate(modules, lambda owner, each: each if isinstance(each, PreTrainedModel) else owner)
         with torch.random.fork_rng([]):
@@ -96,7 +107,7 @@ def initial_weights(config: ModelConfig, seed: int) -> Weights:
                 # GPT-2's rule: each layer adds to the residual stream twice, and the sum should keep its size.
                 deviation = config.settings["initializer_range"] / math.sqrt(2 * config.shape.n_layer)
                 parameter.normal_(0.0, deviation, generator=torch.Generator().manual_seed(stable_seed(seed, name)))
-        holder._parameters[leaf] = empty
+        holder._parameters |= empty
         if not parameter.isfinite().all():
             raise UserError(f"model.architecture: {type(model).__name__}._init_weights gives {name} no values.")
         return parameter.detach()

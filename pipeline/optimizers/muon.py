@@ -80,8 +80,9 @@ class Muon(torch.optim.Optimizer):
             for count in [layers if len(shape) == 2 else 1]
             for first in range(0, len(members), count)
         ]
+        decay = settings.muon_weight_decay if "matrices" in settings.decay else 0.0
         defaults = {"lr": settings.muon_lr, "momentum": settings.muon_momentum}
-        super().__init__(groups, defaults | {"weight_decay": settings.muon_weight_decay})
+        super().__init__(groups, defaults | {"weight_decay": decay})
         self._share_out = share_out
         self._stacks: dict[torch.Tensor, tuple[torch.Tensor, torch.Tensor]] = {}
 

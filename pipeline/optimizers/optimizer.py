@@ -129,7 +129,8 @@ def _ours(
             continue
         lr = settings.lr * factor * (settings.position_lr_fraction if role.kind == "positions" else 1)
         # torch multiplies the decay by the learning rate, and their product should be the same at any width.
-        alike[role.decays, lr, role.decays * settings.weight_decay / factor].append(parameter)
+        decays = role.decays(settings.decay)
+        alike[decays, lr, settings.weight_decay / factor if decays else 0.0].append(parameter)
     groups = [{"params": members, "lr": lr, "weight_decay": decay} for (_, lr, decay), members in alike.items()]
     adamw = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True)
     return [Muon(for_muon, settings, config.shape.n_layer, share_out), adamw] if for_muon else [adamw]

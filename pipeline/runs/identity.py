@@ -22,6 +22,8 @@ _BEFORE_THE_KEY: Identity = {
     "model.rope_theta": None,
     "model.init": "normal",
     "optimizer.position_lr_fraction": 1.0,
+    "train.z_loss": 0.0,
+    "optimizer.decay": ["matrices", "embeddings"],
     "optimizer.base_width": None,
     "optimizer.branch_ramp_steps": 0,
 }

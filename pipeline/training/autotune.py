@@ -63,6 +63,7 @@ def autotune(
         cudnn_attention=_uses_cudnn(train.attention_kernel, config, device),
         compiled_loss=compiled or (device.type == "cuda" and train.compile == "auto" and can_compile(device)),
         few_labels=conversations,
+        z_weight=train.z_loss,
     )
     spec = EngineSpec(config, wanted, recipe.optimizer, parallelism, device, block_size, train.batch_tokens, 0, 0)
     if wanted.compiled and train.compile == "auto" and device.type == "cpu":

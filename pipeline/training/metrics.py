@@ -18,6 +18,7 @@ class Metrics(TypedDict, total=False):
     """The mean next-token loss over the labelled tokens."""
     labelled_tokens: int
     source_loss: dict[str, float]
+    z_loss: float
     router_loss: float
     extra_loss: float
     expert_load: float

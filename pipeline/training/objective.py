@@ -19,7 +19,7 @@ class Objective:
         labelled = torch.cat([(batch.labels != IGNORED).sum(dim=1) for batch in batches])
         self._tokens, blocks = engine.sum(torch.stack([labelled.sum(), labelled.count_nonzero()]))
         tokens, blocks = self._tokens.clamp(min=1), blocks.clamp(min=1)
-        self._counts = {"loss": tokens, "router_loss": blocks, "extra_loss": blocks}
+        self._counts = {"loss": tokens, "z_loss": tokens, "router_loss": blocks, "extra_loss": blocks}
         self._weights = {"loss": 1.0, "router_loss": engine.spec.config.router_loss_weight, "extra_loss": 1.0}
         # Engines average gradients over the processes that read different blocks.
         self._processes = engine.mesh.data.count
@@ -31,6 +31,8 @@ class Objective:
         prediction = model.predict(batch, loss_scale / self._usual_tokens)
         labelled = (batch.labels != IGNORED).sum(dim=1)
         sums, tallies = {"loss": prediction.loss}, {}
+        if model.settings.z_weight:
+            tallies["z_loss"] = prediction.z_loss
         if routing := prediction.routing:
             real = labelled > 0  # the other rows are padding
             sums["router_loss"] = (routing.losses() * real).sum()

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -99,3 +100,41 @@ def test_validation_does_one_matmul_and_forms_no_gradient(head, monkeypatch):
         next_token_loss(*problem(), head)
     assert flops.get_total_flops() == 2 * 48 * 24 * (128 if head == WholeHead(multiple=64) else 101)
     assert not any(event.key in ("aten::scatter_", "aten::index_add_") for event in profile.key_averages())
+
+
+@pytest.mark.parametrize(("cap", "z_weight"), [(2.0, 0.0), (None, 0.1), (2.0, 0.1)])
+@pytest.mark.parametrize("head", FP32_HEADS, ids=str)
+def test_a_soft_cap_and_a_z_loss_have_the_gradients_of_their_formulas(head, cap, z_weight):
+    hidden, weight, labels = problem(spread=3)
+    loss, each = chunked.next_token_loss(hidden, weight, labels, replace(head, cap=cap, z_weight=z_weight), 16)
+    logits = (hidden.double() @ weight.double().T).flatten(0, 1)
+    logits = cap * torch.tanh(logits / cap) if cap else logits
+    losses = cross_entropy(logits, labels.flatten(), reduction="none")
+    normalizers = logits.logsumexp(dim=1) * (labels.flatten() >= 0)
+    expected = torch.autograd.grad(losses.sum() + z_weight * normalizers.square().sum(), (hidden, weight))
+    torch.testing.assert_close(torch.autograd.grad(loss, (hidden, weight)), expected, rtol=1e-5, atol=3e-5)
+    torch.testing.assert_close((loss, each), (losses.sum().float(), torch.stack([losses, normalizers], 1).float()))
+
+
+@pytest.mark.parametrize("labelled", [0, 21])
+def test_unlabelled_positions_skip_the_output_layer(labelled, monkeypatch):
+    monkeypatch.setattr(matmul, "ONEDNN", False)
+    hidden, weight, labels = problem()
+    labels = labels if labelled else torch.full_like(labels, -100)
+    with FlopCounterMode(display=False) as flops:
+        loss = next_token_loss(hidden, weight, labels, WholeHead(), skip_unlabelled=True)
+    assert flops.get_flop_counts()["Global"][torch.ops.aten.mm] == 2 * 2 * max(1, labelled) * 24 * 101
+    ours = value_and_gradients(loss, hidden, weight, 1)
+    torch.testing.assert_close(ours, value_and_gradients(plain(hidden, weight, labels), hidden, weight, 1))
+
+
+def test_logits_that_share_a_large_offset_keep_their_loss_in_bf16():
+    """As a trained GPT-2's do. Rounded as they are, their loss is 0.01 too high."""
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = torch.randn(4096, 64, generator=generator), 0.3 * torch.randn(500, 64, generator=generator)
+    hidden[:, 0], weight[:, 0] = 32, -3
+    labels = torch.multinomial((hidden @ weight.T).softmax(dim=1), 1, generator=generator)[:, 0]
+    exact = cross_entropy(hidden @ weight.T, labels)
+    rounded = cross_entropy((hidden.bfloat16() @ weight.bfloat16().T).float(), labels)
+    ours = next_token_loss(hidden, weight, labels, choose_head(weight, torch.bfloat16, 1.0, False)) / len(labels)
+    assert abs(ours - exact) < 0.002 and rounded - exact > 0.005

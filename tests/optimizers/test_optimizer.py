@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from pipeline import RunFailed
 from pipeline.model.anatomy import Role
@@ -133,3 +134,13 @@ def test_16_bit_training_follows_fp32(precision, tolerance, project, reference):
     assert curve(keys=["loss"]) == pytest.approx(curve(reference, ["loss"]), rel=tolerance)
     assert curve(keys=["loss"]) != curve(reference, ["loss"])
     assert metrics()[-1].get("loss_scale") == (2**16 if precision == "fp16" else None)
+
+
+def test_only_the_parameters_that_the_recipe_names_decay(project):
+    """With no gradient step to speak of, one step of decay halves a parameter."""
+    halving = "optimizer={lr: 1e-9, weight_decay: 5e8, warmup_steps: 1}", "train.steps=1"
+    train_here(*halving, "optimizer.decay=[norms, matrices]")
+    train_here(*halving, "optimizer.decay=[]", "run_dir=none")
+    decayed, kept = (load_file(f"{run}/model/model.safetensors") for run in ("run", "none"))
+    for name, share in {"wte": 1, "wpe": 1, "ln_f": 0.5, "h.0.mlp.c_fc": 0.5}.items():
+        torch.testing.assert_close(decayed[f"transformer.{name}.weight"], share * kept[f"transformer.{name}.weight"])

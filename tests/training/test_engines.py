@@ -13,10 +13,13 @@ from safetensors.torch import load_file
 from pipeline.model.precision import accept_16_bit_weights
 from pipeline.parallel.ddp import DdpEngine
 from pipeline.runs.checkpoints.format import WEIGHTS, Checkpoint
+from pipeline.training import norms
 from tests.runs_for_tests import (
+    EXPERTS,
     LLAMA,
     POISON,
     SPEEDRUN,
+    UNREADABLE,
     assert_same_curve,
     curve,
     events,
@@ -26,6 +29,7 @@ from tests.runs_for_tests import (
     run_command,
     train_each,
     train_here,
+    write_masked_rows,
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
@@ -34,6 +38,14 @@ needs_deepspeed = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed 
 DROPOUT = ["model.resid_pdrop=0.1", "model.attn_pdrop=0.1", "model.embd_pdrop=0.1"]
 UNUSUAL = ["model.tie_word_embeddings=false", "model.mask_documents=true", "train.gradient_checkpointing=true"]
 UNUSUAL += ["train.batch_tokens=16", "train.steps=6", "eval.max_tokens=16"]  # one block: some processes get none
+WATCH = """
+import torch
+from pipeline import Callback
+
+class Watch(Callback):
+    def on_before_step(self, run):
+        run.log(seen_norm=torch.cat([p.grad.flatten().cumsum(0)[::7] for p in run.model.parameters()]).abs().mean())
+"""
 FORMATS = Path(__file__).parents[1] / "formats"
 
 
@@ -55,7 +67,10 @@ def assert_released_run_went_on():
         pytest.param("zero3-offload", 2, 2, marks=needs_deepspeed),
     ],
 )
-def test_every_engine_trains_saves_and_resumes_as_one_process_does(engine, processes, micro_batch, reference):
+def test_every_engine_trains_saves_and_resumes_as_one_process_does(
+    engine, processes, micro_batch, reference, monkeypatch
+):
+    monkeypatch.setattr(norms, "EVERY_STEPS", 3)
     train_here("run_dir=moved", "train.stop_at_step=6")
     train_here("run_dir=unusual-alone", *UNUSUAL)
     with pytest.MonkeyPatch.context() as patch:
@@ -67,6 +82,10 @@ def test_every_engine_trains_saves_and_resumes_as_one_process_does(engine, proce
     train_here("run_dir=qwen3-alone", *qwen3)
     speedrun = [*SPEEDRUN, "train.steps=4"]
     train_here("run_dir=speedrun-alone", *speedrun)
+    Path("watch.py").write_text(WATCH)
+    experts = [*EXPERTS, *write_masked_rows(), "train.steps=4", "train.z_loss=0.01", "callbacks=watch:Watch"]
+    experts += [] if engine.startswith("zero") else ["optimizer.name=muon"]
+    train_here("run_dir=experts-alone", *experts)
     shutil.copytree(FORMATS / "1-adamw", "released")
     micro = f"train.micro_batch_size={micro_batch}"
     train_each(
@@ -74,6 +93,8 @@ def test_every_engine_trains_saves_and_resumes_as_one_process_does(engine, proce
         processes,
         ["run_dir=whole", micro],
         ["run_dir=moved", "train.stop_at_step=13"],
+        ["run_dir=experts", *experts, micro],
+        ["run_dir=unreadable", UNREADABLE, "refused"],
         ["run_dir=dropout", "train.steps=6", *DROPOUT],
         ["run_dir=dropout-resumed", "train.steps=6", *DROPOUT, "train.stop_at_step=3"],
         ["run_dir=dropout-resumed", "train.steps=6", *DROPOUT],
@@ -101,6 +122,13 @@ def test_every_engine_trains_saves_and_resumes_as_one_process_does(engine, proce
     assert curve("dropout-resumed") == curve("dropout")
     assert_same_curve("continued", "continued-alone")
     assert_same_curve("qwen3", "qwen3-alone")
+    keys = "loss", "router_loss", "z_loss", "expert_load", "labelled_tokens", "grad_norm", "seen_norm"
+    assert curve("experts", keys) == pytest.approx(curve("experts-alone", keys), abs=1e-4)
+    for kind, by_layer in metrics("experts-alone")[2]["norms"].items():
+        assert metrics("experts")[2]["norms"][kind] == pytest.approx(by_layer, rel=1e-3)
+    train_here("run_dir=unreadable")
+    assert events("start", "unreadable")[-1]["step"] == 4
+    assert_same_curve("unreadable", reference)
     assert_same_curve("speedrun", "speedrun-alone")
     assert [e["text"] for e in events("sample", "whole")] == [e["text"] for e in events("sample", reference)]
     assert_same_curve("unusual", "unusual-alone")

@@ -194,7 +194,7 @@ class Overwrites(Callback):
         ("callbacks=mine:adafactor", None, "adafactor is not a pipeline.Callback"),
         ("optimizer.name=adam", None, "should be adamw, muon or your own module:name"),
         ("optimizer.name=builtins:slice", None, "returned a slice, not a torch optimizer"),
-        ("model.architecture=mine:Hook", None, "not a subclass of"),
+        ("model.architecture=mine:Hook", None, "is not a transformers config or model class"),
         ("seed=0", Misspelt, "Misspelt.on_train_end would never be called"),
         ("seed=0", Unsaveable, r"Unsaveable.state_dict\(\) has a PosixPath"),
         ("seed=0", Overwrites, "loss is one of the run's own metrics"),

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from pipeline.recipe.values import (
     Count,
@@ -14,6 +14,7 @@ from pipeline.recipe.values import (
     Settings,
     Share,
     ShareBelowOne,
+    as_list,
     name_or_import,
 )
 
@@ -33,6 +34,8 @@ class TrainSettings(Settings):
     """The length in tokens, such as `10B`, rounded up to whole steps."""
     batch_tokens: Annotated[Count, Decides.RUN] = 524288
     """Tokens per optimizer step, over all processes. A multiple of `data.block_size`."""
+    z_loss: Annotated[NonNegative, Decides.RUN] = 0.0
+    """Add this times the mean square of the logits' log-sum-exp to the loss."""
     micro_batch_size: Count | Literal["auto"] = "auto"
     """Blocks per forward pass in each process. It changes speed and memory, not the losses."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Decides.RESULTS] = "auto"
@@ -91,7 +94,13 @@ class OptimizerSettings(Settings):
     eps: Positive = 1e-8
     """Added to AdamW's denominator."""
     weight_decay: NonNegative = 0.1
-    """AdamW's decay on matrices and embeddings. Biases and norms never decay."""
+    """AdamW's decay on the parameters that `decay` names."""
+    decay: Annotated[
+        list[Literal["matrices", "embeddings", "norms", "biases"]],
+        BeforeValidator(as_list, json_schema_input_type=str | list[str]),
+        AfterValidator(lambda names: sorted(set(names), key=["matrices", "embeddings", "norms", "biases"].index)),
+    ] = ["matrices", "embeddings"]
+    """Any of `matrices`, `embeddings`, `norms` and `biases`."""
     muon_lr: Positive = 0.02
     """Muon's peak learning rate."""
     muon_momentum: ShareBelowOne = 0.95
