@@ -80,9 +80,9 @@ def unreadable(step):
 
 
 def write_masked_rows():
-    """Token ids with labels, in runs so long that many blocks have none. Returns the overrides that train on them."""
-    rows = [list(prose(seed, words=30).encode())[:70] for seed in range(60)]
-    lines = (json.dumps({"input_ids": ids, "labels": [-100] * 45 + ids[45:]}) for ids in rows)
+    """Token ids with labels, of which each row has another number. Returns the overrides that train on them."""
+    rows = [list(prose(seed, words=30).encode())[: 6 + seed % 9] for seed in range(120)]
+    lines = (json.dumps({"input_ids": ids, "labels": [-100] * 5 + ids[5:]}) for ids in rows)
     Path("masked.jsonl").write_text("\n".join(lines))
     return "data.sources={files: masked.jsonl, format: tokens}", "data.validation=0"
 

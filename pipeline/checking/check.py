@@ -44,7 +44,7 @@ def check(recipe: Recipe, parallelism: Parallelism) -> Report:
     if recipe.train.stall_minutes == TrainSettings.model_fields["stall_minutes"].default:
         recipe = recipe.with_train(stall_minutes=_STALL_MINUTES)
     config, assumptions = planned_config(recipe)
-    check_model(recipe.model, config)
+    check_model(recipe, config)
     checks: list[Check] = []
     with TemporaryDirectory() as private:
         stopper = Stopper(Path(private, "STOP"), recipe.train, processes)

@@ -208,7 +208,11 @@ def _own_keys(settings: ModelSettings, config: ModelConfig) -> dict[str, Any]:
         meant = "model.rope_theta" if name == "rope_theta" else near_miss(name, known)
         hint = f"Did you mean {meant}?" if meant else f"See {family.config_class.__name__} for those that it has."
         raise UserError(f"model.config.{name} is not a key of {family.model_type}'s config. {hint}")
-    return {family.canonical(name): value for name, value in settings.config.items()}
+    own = {family.canonical(name): value for name, value in settings.config.items()}
+    return {
+        name: float(value) if type(value) is int and family.takes_only_floats(name) else value
+        for name, value in own.items()
+    }
 
 
 def _with_proportions(config: ModelConfig, given: Mapping[str, Any]) -> ModelConfig:

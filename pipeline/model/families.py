@@ -53,6 +53,11 @@ class Family:
     def canonical(self, field: str) -> str:
         return str(self.config_class.attribute_map.get(field, field))
 
+    def takes_only_floats(self, field: str) -> bool:
+        """transformers 5 would refuse a 0 or a 1 for it."""
+        kind = next((str(each.type) for each in dataclasses.fields(self.config_class) if each.name == field), "")
+        return "float" in kind and "int" not in kind
+
     def field(self, key: str) -> str | None:
         """The config's field for a shared key of the recipe, if it has one."""
         fields = map(self.canonical, (*_SPELLINGS.get(key, ()), key))

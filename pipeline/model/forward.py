@@ -71,6 +71,8 @@ class TrainingModel(torch.nn.Module):
         super().__init__()
         self.model: PreTrainedModel = matmul.speed_up(model, always=settings.sharded_weights)
         self.settings, self.abilities = settings, probe(config)
+        if settings.mask_documents and not self.abilities.isolates_documents:
+            raise UserError(f"These documents must not see each other, and in a {config.family.model_type} they do.")
         if settings.tuned_kernels:
             gelu.speed_up(model)
         self._head_dim = config.shape.attention_width // config.shape.n_head

@@ -19,7 +19,7 @@ from pipeline.model import attention, experts
 from pipeline.model.anatomy import routers
 from pipeline.model.config import ModelConfig
 from pipeline.model.weights import fill, parameter_shapes, skeleton
-from pipeline.recipe import ModelSettings
+from pipeline.recipe import Recipe
 
 _LENGTH, _SECOND_DOCUMENT, _WINDOW, _VOCABULARY, _SPARE = 14, 5, 4, 256, 4096
 
@@ -46,10 +46,11 @@ class Abilities:
     """Whether some get no gradient."""
 
 
-def check_model(settings: ModelSettings, config: ModelConfig, conversations: bool = False) -> None:
+def check_model(recipe: Recipe, config: ModelConfig) -> None:
     """Refuse what can't be trained as the recipe asks."""
-    if not probe(config).isolates_documents and (settings.mask_documents or conversations):
-        what = "model.mask_documents" if settings.mask_documents else "A source of conversations"
+    conversations = any(source.format == "chat" for source in recipe.data.sources)
+    if not probe(config).isolates_documents and (recipe.model.mask_documents or conversations):
+        what = "model.mask_documents" if recipe.model.mask_documents else "A source of conversations"
         raise UserError(
             f"{what} needs documents not to see each other, and in transformers' {config.family.model_type} they "
             "do, whatever their positions. Choose another architecture, or do without."

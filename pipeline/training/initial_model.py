@@ -76,7 +76,7 @@ def recipe_tokenizer(recipe: Recipe) -> Tokenizer:
 def model_config(recipe: Recipe, tokenizer: Tokenizer, inherited: Inherited | None) -> ModelConfig:
     block_size, given = recipe.data.block_size, inherited.config if inherited else None
     config = build_config(recipe.model, block_size, tokenizer.vocab_size, tokenizer.start_id, given)
-    check_model(recipe.model, config, any(source.format == "chat" for source in recipe.data.sources))
+    check_model(recipe, config)
     values = {key: value for key, value in (given or {}).items() if key != "model_type"}
     before = trained_context(ModelConfig(config.family, values).to_transformers()) if given else None
     config = config.with_values(**{TRAINED_CONTEXT: max(block_size, before or 0)})

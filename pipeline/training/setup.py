@@ -21,9 +21,11 @@ from pipeline.ingest.tasks import AnyTask, load_tasks
 from pipeline.model.config import ModelConfig
 from pipeline.model.forward import kernels
 from pipeline.model.location import is_hub_name
+from pipeline.model.probe import check_model
 from pipeline.parallel import build_engine, distributed
 from pipeline.parallelism import Parallelism
 from pipeline.planning.fit import refuse_what_cannot_fit
+from pipeline.planning.inputs import planned_config
 from pipeline.recipe import Decides, Recipe, dump_recipe
 from pipeline.recipe.schema.model import SHAPE_KEYS
 from pipeline.runs import journal
@@ -97,6 +99,8 @@ def prepare_run(recipe: Recipe, parallelism: Parallelism, origin: Origin, callba
     inherited = read_inherited(recipe, earlier)
     if not earlier and isinstance(recipe.data.tokenizer, str):
         model_config(recipe, recipe_tokenizer(recipe), inherited)
+    elif not earlier:  # the tokenizer has yet to be trained
+        check_model(recipe, planned_config(recipe)[0])
     if recipe.train.check_memory and not folder.is_finished:
         device = pick_device()
         gpu_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None

@@ -39,8 +39,8 @@ FAMILIES = {
     "deepseek_v3": LATENT | ROUTED,
     "mamba": {"state_size": 4},
 }
-LEAKING = ("bloom", "mamba", "gptj")
-STOCK_OUTPUT, STOCK_ATTENTION = ("minicpm3",), ("bloom", "mamba", "gptj", "gpt_oss", "falcon")
+LEAKING = ("bloom", "mamba")
+STOCK_OUTPUT, STOCK_ATTENTION = ("minicpm3",), ("bloom", "mamba", "gpt_oss")
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
 

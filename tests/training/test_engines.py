@@ -93,7 +93,7 @@ def test_every_engine_trains_saves_and_resumes_as_one_process_does(
         processes,
         ["run_dir=whole", micro],
         ["run_dir=moved", "train.stop_at_step=13"],
-        ["run_dir=experts", *experts, micro],
+        ["run_dir=experts", *experts, "train.micro_batch_size=1"],
         ["run_dir=unreadable", UNREADABLE, "refused"],
         ["run_dir=dropout", "train.steps=6", *DROPOUT],
         ["run_dir=dropout-resumed", "train.steps=6", *DROPOUT, "train.stop_at_step=3"],
@@ -309,7 +309,7 @@ config, tokens = model_config(), torch.arange(16)[None] + Processes.from_launche
 for stage in (1, 2, 3):
     parallelism = Parallelism.from_launch_file(LAUNCH / f"zero{stage}.yaml", Processes.from_launcher())
     forward = ForwardSettings(torch.bfloat16, sharded_weights=stage == 3)
-    spec = EngineSpec(config, forward, OptimizerSettings(), parallelism, join_processes(parallelism, 5), 16, 1, 1)
+    spec = EngineSpec(config, forward, OptimizerSettings(), parallelism, join_processes(parallelism, 5), 16, 0, 1, 1)
     engine, draw = build_engine(spec, initial_weights(config, 0)), initial_weights(config, 0)
     parameters = dict(engine.model.model.named_parameters())
     assert stage == 3 or engine._zero.overlap_comm, "_do_optimizer_sanity_check no longer picks what overlaps"

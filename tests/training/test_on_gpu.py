@@ -21,6 +21,7 @@ from pipeline.planning.memory import largest_useful_micro_batch
 from pipeline.recipe.shipped import LAUNCH
 from pipeline.training.trainer import Trainer
 from tests.runs_for_tests import (
+    EXPERTS,
     curve,
     events,
     metrics,
@@ -39,7 +40,7 @@ pytestmark = [
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 PROCESSES = torch.cuda.device_count() or 2
-REPORTS = Path("gpu-check").absolute()
+REPORTS = Path(os.environ.get("PIPELINE_TEST_REPORTS", "gpu-check")).absolute()
 BF16_ERROR = 2**-7
 
 
@@ -93,13 +94,24 @@ def test_a_run_moves_from_one_gpu_to_all_of_them_and_back(launch):
     assert curve("run", ["loss"]) == pytest.approx(curve("alone", ["loss"]), rel=BF16_ERROR)
 
 
-@pytest.mark.parametrize("changes", [{}, {"attn_pdrop": 0.1}, {"architecture": "qwen3", "n_kv_head": 1}], ids=str)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"attn_pdrop": 0.1},
+        {"architecture": "qwen3", "n_kv_head": 1},
+        {"architecture": "gemma2", "config": {"sliding_window": 100}},
+        {"architecture": "olmoe", "config": {"num_experts": 8, "num_experts_per_tok": 2}},
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("mask_documents", [False, True])
 def test_each_compiled_attention_kernel_agrees_with_stock_transformers(mask_documents, changes):
-    """With masking that is FlexAttention, or with dropout too, variable-length attention."""
+    """With masking or a window that is FlexAttention, or with dropout too, variable-length attention."""
     device, config = pick_device(), model_config(256, 1001, n_embd=128, initializer_range=0.02, **changes)
     dtype = torch.bfloat16 if working_dtype(device) == torch.bfloat16 else torch.float16
-    comparison = compare_with_stock(config, ForwardSettings(dtype, True, mask_documents=mask_documents), 4, 256, device)
+    settings = ForwardSettings(dtype, True, mask_documents=mask_documents, compiled_loss=True)
+    comparison = compare_with_stock(config, settings, 4, 256, device)
     assert comparison.agrees, str(comparison)
 
 
@@ -108,23 +120,29 @@ def test_the_compiled_loss_finds_a_rows_maximum_and_sum_in_one_read():
     hidden, weight = (torch.randn(rows, 64, device="cuda", requires_grad=True) for rows in (512, 50257))
     labels, head = torch.zeros(512, dtype=torch.long, device="cuda"), choose_head(weight, torch.float16, 1.0, True)
     _, code = run_and_get_code(next_token_loss, hidden, weight, labels, head)
-    assert "online_softmax" in "".join(code)
+    assert "online_softmax_reduce" in "".join(code) or "online_softmax_combine" in "".join(code)
 
 
 @needs_cuda
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_a_step_never_waits_for_the_device(optimizer, monkeypatch):
-    train_step = Trainer.train_step
+@pytest.mark.parametrize("override", [["optimizer.name=adamw"], ["optimizer.name=muon"], EXPERTS], ids=str)
+def test_a_step_that_runs_ahead_never_waits_for_the_device(override, monkeypatch):
+    """Whole steps are watched, with their loading, logging and the reading of the step before."""
+    take_step, watched = Trainer.take_step, []
 
-    def watched(trainer, step, micro_batches):
-        torch.cuda.set_sync_debug_mode("error" if step > 1 else "default")  # the first makes the optimizer's state
+    def watching(trainer, **options):
+        step = trainer.state.step + 2
+        if watch := trainer._unread and trainer._can_run_ahead(step):
+            watched.append(step)
+        torch.cuda.set_sync_debug_mode("error" if watch else "default")
         try:
-            return train_step(trainer, step, micro_batches)
+            take_step(trainer, **options)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Trainer, "train_step", watched)
-    assert train_here(f"optimizer.name={optimizer}", "train.micro_batch_size=4").state == "finished"
+    monkeypatch.setattr(Trainer, "take_step", watching)
+    monkeypatch.setattr("pipeline.training.trainer._LONGEST_STEP_TO_RUN_AHEAD_SECONDS", 600)
+    train_here(*override, "train.micro_batch_size=4")
+    assert watched[:6] == [4, 5, 6, 7, 8, 9]
 
 
 @needs_cuda
