@@ -24,16 +24,10 @@ lint: .venv/installed-dev
 docs: .venv/installed
 	$(BIN)/python -c "from pipeline.recipe.reference import update_manual; update_manual('docs/recipe.md')"
 
-# Uses the Python on PATH if there is no .venv, so that it needs no network.
-gpu-check: export PYTHONPATH := $(CURDIR)
+# Uses the Python on PATH if there is no .venv, so that it needs no network. PARTS picks some, and OUT says where.
+OUT ?= gpu-check
 gpu-check: $(if $(wildcard .venv),.venv/installed-dev)
-	python -c "import torch; raise SystemExit(0 if torch.cuda.is_available() else 'gpu-check needs a CUDA device')"
-	mkdir -p gpu-check
-	python -m pipeline check --output gpu-check/single-adamw.json
-	PIPELINE_TEST_GPU=1 python -m pytest -q tests/training/test_on_gpu.py
-	python benchmarks/throughput.py h100 --rounds 1 --only pipeline --only "Trainer, at its best"
-	python benchmarks/profile_step.py h100 --output gpu-check
-	python benchmarks/memory.py --gpu
+	$(PYTHON) benchmarks/gpu_check.py "$(OUT)" $(PARTS)
 
 $(BIN)/python:
 	@$(PYTHON) -c "import sys; sys.exit(0 if sys.version_info >= (3, 11) else 'Python 3.11 or later is needed: make PYTHON=python3.11')"

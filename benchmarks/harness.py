@@ -72,10 +72,13 @@ def train_command(*arguments: Any, engine: str = "single", processes: int = 1) -
 
 def step_seconds(run_dir: str | Path, warm_up: int) -> list[float]:
     """From the end of one step to the end of the next, so loading and logging count too."""
-    return np.diff([line["seconds"] for line in read_lines(Path(run_dir, "metrics.jsonl"))])[warm_up - 1 :].tolist()
+    lines = list(read_lines(Path(run_dir, "metrics.jsonl")))
+    return [lines[0]["tokens"] / line["tokens_per_second"] for line in lines[warm_up:]]
 
 
-def write_recipe(layers: int, width: int, vocabulary: int, block_size: int, **train: Any) -> Path:
+def write_recipe(
+    layers: int, width: int, vocabulary: int, block_size: int, model: Mapping[str, Any] | None = None, **train: Any
+) -> Path:
     """A recipe on random words. With GPT-2's number of them, each is one token of a tokenizer made here."""
     if not Path("corpus.txt").exists():
         words = np.random.default_rng(0).zipf(1.2, 1_000_000) % (GPT2_VOCABULARY - 1)
@@ -84,7 +87,7 @@ def write_recipe(layers: int, width: int, vocabulary: int, block_size: int, **tr
     tokenizer = {257: "bytes", GPT2_VOCABULARY: "tokenizer"}[vocabulary]
     recipe = {
         "data": {"sources": "corpus.txt", "tokenizer": tokenizer, "block_size": block_size, "validation": 0},
-        "model": {"n_layer": layers, "n_head": max(4, width // 64), "n_embd": width},
+        "model": {"n_layer": layers, "n_head": max(4, width // 64), "n_embd": width, **(model or {})},
         "train": train,
     }
     Path("recipe.yaml").write_text(yaml.safe_dump(recipe))

@@ -9,6 +9,7 @@ left out.
 import argparse
 import json
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -41,9 +42,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--cases", type=int, nargs="*", help="which ones, counted from 0")
+    parser.add_argument("--rehearse", action="store_true", help="one tiny case, whose error doesn't count")
     options = parser.parse_args()
     device = getattr(identify(torch.cuda.get_device_name()), "name", "h100") if options.gpu else "cpu"
     cases, errors = GPU_CASES if options.gpu else CPU_CASES, []
+    cases = [("single", 1, 1, 32, 257, 16, 2, 1, [])] if options.rehearse else cases
+    cases = [case for case in cases if not case[0].startswith("zero") or find_spec("deepspeed")]
     print(f"{describe_machine()}\n\n| Engine | Layers, width, vocabulary | A pass | Planned | Measured | Error |")
     print("|---|---|---|---|---|---|")
     with scratch():
@@ -66,7 +70,7 @@ def main() -> None:
                 f"| {measured / 1e9:.2f} GB | {errors[-1]:+.0%} |",
                 flush=True,
             )
-    raise SystemExit(max(map(abs, errors)) > 0.15)
+    raise SystemExit(max(map(abs, errors)) > 0.15 and not options.rehearse)
 
 
 if __name__ == "__main__":

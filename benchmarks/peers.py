@@ -11,6 +11,7 @@ import time
 from dataclasses import asdict, dataclass
 from itertools import cycle, islice, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,8 @@ class Work:
     steps: int
     warm_up: int
     on_gpu: bool = False
+    model: dict[str, Any] | None = None
+    """Other keys of our recipe's `model`."""
 
     @property
     def heads(self) -> int:
@@ -86,9 +89,9 @@ def trainer_command(work: Work, best: bool) -> list[str]:
 
 
 def run_trainer(work: Work, best: bool) -> None:
-    """With its defaults, or at its best: compiled, with one-kernel GELU, no cache, and on a GPU a padded vocabulary."""
+    """With its defaults, or tuned: compiled, with one-kernel GELU, no cache, and on a GPU a padded vocabulary."""
     import torch
-    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+    from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
     ends = [time.perf_counter()]
 
@@ -102,16 +105,14 @@ def run_trainer(work: Work, best: bool) -> None:
     # Enough for every step in one epoch, so that no batch is short.
     needed = islice(cycle(tokens.split(work.block_size)[:-1]), work.steps * work.passes * work.micro_batch_size)
     blocks = [{"input_ids": block, "labels": block} for block in needed]
-    config = GPT2Config(
-        n_layer=work.layers,
-        n_head=work.heads,
-        n_embd=work.width,
-        n_positions=work.block_size,
-        vocab_size=-(-work.vocabulary // 128) * 128 if best and work.on_gpu else work.vocabulary,
-        **dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0),
-        **dict.fromkeys(["bos_token_id", "eos_token_id"], 0),
-        **({"activation_function": "gelu_pytorch_tanh", "use_cache": False} if best else {}),
-    )
+    config = AutoConfig.from_pretrained("config")  # our own run's
+    config.use_cache = not best
+    if best and work.on_gpu:
+        config.vocab_size = -(-work.vocabulary // 128) * 128
+    if config.model_type == "gpt2" and not best:
+        config.activation_function = "gelu_new"
+    if hasattr(config, "output_router_logits"):  # without which it has no router loss
+        config.output_router_logits = True
     arguments = TrainingArguments(
         output_dir="trainer",
         max_steps=work.steps,
@@ -123,7 +124,7 @@ def run_trainer(work: Work, best: bool) -> None:
         report_to=[],
         **({"torch_compile": True, "optim": "adamw_torch_fused", "logging_nan_inf_filter": False} if best else {}),
     )
-    Trainer(GPT2LMHeadModel(config), arguments, train_dataset=blocks, callbacks=[Clock()]).train()
+    Trainer(AutoModelForCausalLM.from_config(config), arguments, train_dataset=blocks, callbacks=[Clock()]).train()
     seconds = [later - earlier for earlier, later in pairwise(ends)]
     gpu_bytes = torch.cuda.max_memory_allocated() if work.on_gpu else None
     Path("trainer.json").write_text(json.dumps({"seconds": seconds, "gpu_bytes": gpu_bytes}))

@@ -6,11 +6,12 @@ Writes `profile.txt`, the operators by time, and `trace.json`, for Perfetto.
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from harness import scratch, write_recipe
-from throughput import ROWS
+from harness import scratch
+from throughput import ROWS, write_work
 
 from pipeline import Callback, load_recipe, train
 from pipeline.training.callbacks import Run
@@ -41,9 +42,7 @@ def main() -> None:
 
     schedule = torch.profiler.schedule(wait=work.warm_up, warmup=1, active=1, repeat=1)
     with scratch(), torch.profiler.profile(schedule=schedule, on_trace_ready=write) as profiler:
-        settings = {"steps": work.warm_up + 3, "batch_tokens": work.batch_tokens, "compile": work.on_gpu}
-        path = write_recipe(work.layers, work.width, work.vocabulary, work.block_size, **settings)
-        train(load_recipe(path, [f"train.micro_batch_size={work.micro_batch_size}"]), [StepProfiler(profiler)])
+        train(load_recipe(write_work(replace(work, steps=work.warm_up + 3))), [StepProfiler(profiler)])
     print(f"The profile is in {options.output}")
 
 

@@ -1,9 +1,10 @@
 """`pipeline train`, as users run it, beside `transformers.Trainer` and nanoGPT.
 
-    python benchmarks/throughput.py vocabulary 124m bytes --nanogpt PATH_TO_A_CHECKOUT
+    python benchmarks/throughput.py vocabulary 124m bytes gemma2 experts --nanogpt PATH_TO_A_CHECKOUT
 
-All have the same shape, batch, precision, dropout (none) and threads, and take turns. Speed is from the median step
-after warming up, over all rounds. Memory is the process's peak, from start to exit.
+All have the same model, batch, precision, dropout (none) and threads, and take turns. Ours picks its own micro-batch.
+A step is timed from the end of the last one, so loading and logging count. Speed is from the median step after warming
+up, over all rounds. Memory is the process's peak, from start to exit. A contender that fails is named, and the rest go on.
 """
 
 import argparse
@@ -24,25 +25,48 @@ from pipeline.data.corpus import prepare
 from pipeline.model import matmul
 from pipeline.model.config import build_config
 
+GEMMA = {"architecture": "gemma2", "n_kv_head": 2, "n_inner": 1024, "config": {"sliding_window": 128}}
+EXPERTS = {"architecture": "olmoe", "n_inner": 256, "config": {"num_experts": 8, "num_experts_per_tok": 2}}
 ROWS = {
     "vocabulary": Work(4, 256, GPT2_VOCABULARY, 256, micro_batch_size=8, passes=1, steps=7, warm_up=3),
     "124m": Work(12, 768, GPT2_VOCABULARY, 1024, micro_batch_size=1, passes=1, steps=6, warm_up=3),
     "bytes": Work(4, 128, 257, 64, micro_batch_size=12, passes=1, steps=120, warm_up=20),
-    "h100": Work(12, 768, GPT2_VOCABULARY, 1024, micro_batch_size=32, passes=16, steps=10, warm_up=3, on_gpu=True),
+    "gemma2": Work(4, 256, GPT2_VOCABULARY, 512, micro_batch_size=4, passes=1, steps=7, warm_up=3, model=GEMMA),
+    "experts": Work(4, 256, GPT2_VOCABULARY, 256, micro_batch_size=8, passes=1, steps=7, warm_up=3, model=EXPERTS),
+    # Trainer holds a micro-batch's logits, and 32 blocks are the most that then fit in 80 GB.
+    "h100": Work(12, 768, GPT2_VOCABULARY, 1024, micro_batch_size=32, passes=16, steps=10, warm_up=4, on_gpu=True),
+    "rehearsal": Work(1, 32, 257, 16, micro_batch_size=2, passes=1, steps=4, warm_up=2),
 }
-BASELINE = "Trainer, defaults"
-# What we tell glibc on a CPU. Trainer at its best gets it too.
+TUNED = "Trainer, tuned"
+COMPILED = "train.compile=true"
+# What only a measurement on the device can choose between: overrides, and the environment.
+VARIANTS: dict[str, tuple[list[str], dict[str, str]]] = {
+    "ours, layers compiled together": ([COMPILED], {"PIPELINE_COMPILE": "whole"}),
+    "ours, Inductor's tuning": ([COMPILED], {"TORCHINDUCTOR_COORDINATE_DESCENT_TUNING": "1"}),
+    "ours, flash attention": ([COMPILED, "train.attention_kernel=flash"], {}),
+}
+# What we tell glibc on a CPU. The tuned Trainer gets it too.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 Measurement = tuple[list[float], int | None]
 """Each step's seconds, and the peak memory."""
 
 
+def write_work(work: Work) -> Path:
+    train = {"steps": work.steps, "batch_tokens": work.batch_tokens}
+    # A real run on a GPU is long enough for `compile: auto`, and these few steps are not.
+    train |= {"compile": True} if work.on_gpu else {}
+    return write_recipe(work.layers, work.width, work.vocabulary, work.block_size, work.model, **train)
+
+
 def ours(work: Work, *overrides: str, **environment: str) -> Measurement:
     shutil.rmtree("run", ignore_errors=True)
-    finished = run(train_command("recipe.yaml", "run_dir=run", *overrides), environment)
-    gpu_bytes = json.loads(Path("run/summary.json").read_text())["hardware"]["peak_memory_bytes"]
-    return step_seconds("run", work.warm_up), gpu_bytes if work.on_gpu else finished.peak_bytes
+    finished = run(train_command("recipe.yaml", "run_dir=run", "eval.samples=0", *overrides), environment)
+    summary = json.loads(Path("run/summary.json").read_text())
+    if summary["verify"] and summary["verify"]["fell_back"]:
+        print(f"Verification fell back: {summary['verify']}")
+    peak = summary["hardware"]["peak_memory_bytes"] if work.on_gpu else finished.peak_bytes
+    return step_seconds("run", work.warm_up), peak
 
 
 def trainer(work: Work, best: bool) -> Measurement:
@@ -51,54 +75,58 @@ def trainer(work: Work, best: bool) -> Measurement:
     return result["seconds"][work.warm_up :], result["gpu_bytes"] or finished.peak_bytes
 
 
-def nanogpt(work: Work, checkout: Path, compiled: bool) -> Measurement:
-    finished = run(nanogpt_command(checkout, **nanogpt_options(work, compiled)))
+def nanogpt(work: Work, checkout: Path) -> Measurement:
+    finished = run(nanogpt_command(checkout, **nanogpt_options(work, compiled=work.on_gpu)))
     return nanogpt_step_seconds(finished.output)[work.warm_up :], None if work.on_gpu else finished.peak_bytes
 
 
-def contenders(work: Work, checkout: Path | None) -> dict[str, Callable[[], Measurement]]:
-    # A real run on a GPU is long enough for `compile: auto`, and these few steps are not.
-    same = [f"train.micro_batch_size={work.micro_batch_size}", *["train.compile=true"] * work.on_gpu]
-    found = {"pipeline": partial(ours, work, *same)}
-    if matmul.ONEDNN and not work.on_gpu:
-        found["pipeline, PIPELINE_MATMUL=torch"] = partial(ours, work, *same, PIPELINE_MATMUL="torch")
-    if not work.on_gpu:
-        found["pipeline, compiled"] = partial(ours, work, *same, "train.compile=true")
-    found |= {BASELINE: partial(trainer, work, False), "Trainer, at its best": partial(trainer, work, True)}
-    if checkout:
-        found["nanoGPT" + ", compiled" * work.on_gpu] = partial(nanogpt, work, checkout, compiled=work.on_gpu)
-    return found
+def contenders(work: Work, checkout: Path | None, only: list[str]) -> dict[str, Callable[[], Measurement]]:
+    found = {"ours": partial(ours, work), TUNED: partial(trainer, work, True)}
+    found["Trainer, defaults"] = partial(trainer, work, False)
+    if checkout and not work.model:
+        found["nanoGPT"] = partial(nanogpt, work, checkout)
+    if not only:
+        return found
+    found["ours, compiled"] = partial(ours, work, COMPILED)
+    found |= {name: partial(ours, work, *keys, **variables) for name, (keys, variables) in VARIANTS.items()}
+    return {name: found[name] for name in only}
 
 
-def compare(name: str, rounds: int, checkout: Path | None, only: list[str]) -> None:
+def compare(name: str, rounds: int, checkout: Path | None, only: list[str]) -> bool:
+    """Whether every contender ran."""
     work = ROWS[name]
-    path = write_recipe(
-        work.layers, work.width, work.vocabulary, work.block_size, steps=work.steps, batch_tokens=work.batch_tokens
-    )
-    stream = prepare(load_recipe(path).data).sources[0].train
+    recipe = load_recipe(write_work(work))
+    stream = prepare(recipe.data).sources[0].train
     tokens = stream.read(0, min(len(stream), 1_000_000))
     write_nanogpt_data("tokens", tokens, tokens, None if work.vocabulary == GPT2_VOCABULARY else work.vocabulary)
-    where = (torch.device("cuda"), torch.bfloat16) if work.on_gpu else (torch.device("cpu"), torch.float32)
-    seconds, memory, rates = defaultdict(list), defaultdict(list), []
-    for _ in range(rounds):
-        for who, measure in contenders(work, checkout).items():
-            if not only or who in (*only, BASELINE):
-                rates.append(matmul.flops_per_second(*where))
-                steps, peak = measure()
-                seconds[who] += steps
-                memory[who] += [peak] if peak else []
+    config = build_config(recipe.model, work.block_size, work.vocabulary, 0)
+    config.to_transformers().save_pretrained("config")
 
-    shape = build_config(load_recipe(path).model, work.block_size, work.vocabulary, 0).shape
-    rate, speeds = (
-        statistics.median(rates),
-        {who: work.batch_tokens / statistics.median(s) for who, s in seconds.items()},
-    )
+    where = (torch.device("cuda"), torch.bfloat16) if work.on_gpu else (torch.device("cpu"), torch.float32)
+    seconds, memory, rates, failed = defaultdict(list), defaultdict(list), [], False
+    for _ in range(rounds):
+        for who, measure in contenders(work, checkout, only).items():
+            rates.append(matmul.flops_per_second(*where) if name != "rehearsal" else 1e9)
+            torch.cuda.empty_cache()
+            try:
+                steps, peak = measure()
+            except SystemExit as failure:
+                failed = not print(f"{who}: {failure}", flush=True)
+                continue
+            print(f"{who}: {work.batch_tokens / statistics.median(steps):,.0f} tokens/s", flush=True)
+            seconds[who] += steps
+            memory[who] += [peak] if peak else []
+
+    rate = statistics.median(rates)
+    speeds = {who: work.batch_tokens / statistics.median(steps) for who, steps in seconds.items()}
+    baseline = TUNED if TUNED in speeds else next(iter(speeds), "")
     print(f"\n{name}: {work.batch_tokens:,} tokens a step. The machine multiplies at {rate / 1e9:,.0f} GFLOP/s.\n")
-    print("| | Tokens/s | To Trainer | Peak memory | Share of the multiply rate |\n|---|---|---|---|---|")
+    print(f"| | Tokens/s | To {baseline} | Peak memory | Share of the multiply rate |\n|---|---|---|---|---|")
     for who, speed in speeds.items():
         peak = f"{statistics.median(memory[who]) / 1e9:.2f} GB" if memory[who] else "not known"
-        share = speed * shape.flops_per_token(work.block_size) / rate
-        print(f"| {who} | {speed:,.0f} | {speed / speeds[BASELINE]:.2f}x | {peak} | {share:.0%} |", flush=True)
+        share = speed * config.shape.flops_per_token(work.block_size) / rate
+        print(f"| {who} | {speed:,.0f} | {speed / speeds[baseline]:.2f}x | {peak} | {share:.0%} |", flush=True)
+    return not failed
 
 
 def main() -> None:
@@ -106,12 +134,15 @@ def main() -> None:
     parser.add_argument("rows", nargs="+", choices=ROWS)
     parser.add_argument("--nanogpt", type=lambda path: Path(path).resolve(), help="a checkout of karpathy/nanoGPT")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--only", action="append", default=[], help="a contender to run beside the default Trainer")
+    names = ["ours", "ours, compiled", *VARIANTS, TUNED, "Trainer, defaults", "nanoGPT"]
+    parser.add_argument(
+        "--only", nargs="+", default=[], choices=names, help="contenders, and the only way to a variant"
+    )
     options = parser.parse_args()
     print(describe_machine())
     with scratch():
-        for name in options.rows:
-            compare(name, options.rounds, options.nanogpt, options.only)
+        ran = [compare(name, options.rounds, options.nanogpt, options.only) for name in options.rows]
+    raise SystemExit(not all(ran))
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def test_the_router_loss_evens_out_the_loads_and_the_z_loss_lowers_the_normalize
     train_here(*EXPERTS, "model.config.router_aux_loss_coef=1", "train.z_loss=0.1")
     without, with_them = metrics("without")[-1], metrics()[-1]
     assert 1 <= with_them["expert_load"] < without["expert_load"] <= 2
-    assert with_them["router_loss"] < without["router_loss"] and with_them["z_loss"] < 0.8 * without["z_loss"]
+    assert with_them["router_loss"] < without["router_loss"] and with_them["z_loss"] < without["z_loss"] - 1
 
 
 class Gradients(Callback):

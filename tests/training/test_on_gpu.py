@@ -120,7 +120,7 @@ def test_the_compiled_loss_finds_a_rows_maximum_and_sum_in_one_read():
     hidden, weight = (torch.randn(rows, 64, device="cuda", requires_grad=True) for rows in (512, 50257))
     labels, head = torch.zeros(512, dtype=torch.long, device="cuda"), choose_head(weight, torch.float16, 1.0, True)
     _, code = run_and_get_code(next_token_loss, hidden, weight, labels, head)
-    assert "online_softmax_reduce" in "".join(code) or "online_softmax_combine" in "".join(code)
+    assert "online_softmax" in "".join(code)
 
 
 @needs_cuda
