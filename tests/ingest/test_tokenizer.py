@@ -77,8 +77,9 @@ def test_stock_transformers_loads_a_saved_tokenizer_and_gives_the_same_ids(name)
 def test_hub_tokenizers_give_their_own_ids_and_read_special_tokens_as_text(name):
     stock, ours = AutoTokenizer.from_pretrained(name), load_tokenizer(name)
     stream = prepared(write("a.jsonl", jsonl(TEXTS)), tokenizer=name).train
-    assert tokens_in(stream.path).tolist() == [t for text in TEXTS for t in (stock.eos_token_id, *ours.encode(text))]
-    assert tokens_in(stream.path).tolist().count(stock.eos_token_id) == len(TEXTS)
+    end = [] if name == GPT2 else [stock.eos_token_id]
+    framed = [token for text in TEXTS for token in (stock.bos_token_id, *ours.encode(text), *end)]
+    assert stream.read(0, len(stream)).tolist() == framed and framed.count(stock.eos_token_id) == len(TEXTS)
     for text in (TEXTS[0], " ".join(sentences(3000))):
         assert ours.encode(text) == stock.encode(text, add_special_tokens=False)
 

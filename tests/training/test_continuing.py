@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from pipeline import UserError, evaluate, generate, load_recipe
 from pipeline.model.loading import load_model
 from pipeline.runs.lineage import prepare_corpus
 from pipeline.training.export import export_checkpoint
-from tests.runs_for_tests import RECIPE, prose, train_here
+from tests.runs_for_tests import RECIPE, pipeline_command, prose, run_command, train_here
 
 FROZEN = "optimizer.lr=1e-30", "train.steps=1", "eval.samples=0", "train.verify=false"
 TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -198,6 +199,39 @@ def test_the_context_is_the_one_that_was_trained(recorded):
     assert AutoTokenizer.from_pretrained("out").model_max_length == 16
     prompt, options = prose(words=12), {"temperature": 1, "seed": 0, "max_new_tokens": 30}
     assert generate("out", prompt, **options) == generate("out", prompt[-16:], **options)
+
+
+OWN_MODEL = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class HalvedConfig(LlamaConfig):
+    model_type = "halved"
+
+class Halved(LlamaForCausalLM):
+    config_class = HalvedConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.norm.register_forward_hook(lambda module, inputs, states: states / 2)
+"""
+
+
+@pytest.mark.slow
+def test_a_users_own_model_is_found_from_its_run_and_its_export_carries_its_code(monkeypatch, project):
+    Path("recipe.yaml").write_text(RECIPE)
+    Path("halved.py").write_text(OWN_MODEL)
+    train_here("model.architecture=halved:HalvedConfig", "train.steps=5", "train.verify=false")
+    Path("cat.txt").write_text("the cat")
+    ours = json.loads(run_command(pipeline_command("eval", "run/checkpoints/step-5", "cat.txt", "--json")).stdout)
+    Path("halved.py").unlink()
+    monkeypatch.setenv("HF_MODULES_CACHE", str(project / "modules"))
+    script = """
+import torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained("run/model", trust_remote_code=True)
+ids = torch.tensor([[256, *b"the cat"]])
+print(model(ids, labels=ids).loss.item())
+"""
+    assert float(run_command([sys.executable, "-c", script]).stdout) == pytest.approx(ours["loss"], abs=1e-5)
 
 
 def test_an_average_is_the_mean_of_the_last_checkpoints():

@@ -142,6 +142,23 @@ def test_a_warm_up_that_never_ends_and_many_epochs_get_a_warning(capsys):
     assert "learning rate only rises" in said and "may learn it by heart" in said
 
 
+def test_a_loss_from_before_the_run_is_shown_only_if_it_is_of_the_same_tokens():
+    for seed, name in enumerate(("kept", "changed"), 1):
+        Path(f"{name}.txt").write_text(prose(seed, 50))
+    overrides = "data.validation=[kept.txt, changed.txt]", "train.steps=4"
+    train_here(*overrides, "train.stop_at_step=2")
+    Path("changed.txt").write_text("0123456789" * 20)
+    summary = train_here(*overrides).summary
+    assert summary["validation"]["kept"]["before"] == events("validation")[0]["val_sources"]["kept"]
+    assert summary["validation"]["changed"]["before"] is summary["initial_val_loss"] is None
+    assert "| changed | not measured on these tokens |" in Path("run/model/README.md").read_text()
+
+
+def test_a_text_or_list_that_is_left_blank_is_empty():
+    Path("blank.yaml").write_text("extends: recipe.yaml\nnotes:\ntags:\nlicense:\ncallbacks:\neval:\n  tasks:\n")
+    assert load_recipe("blank.yaml") == load_recipe("recipe.yaml")
+
+
 def test_a_run_needs_no_held_out_data():
     assert "val_loss" not in train_here("data.validation=0", "data.windows=random").summary
 

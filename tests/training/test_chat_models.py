@@ -1,0 +1,70 @@
+"""From conversations to a model that answers, in transformers and in `generate --chat`."""
+
+import json
+from pathlib import Path
+
+import pytest
+import transformers
+from typer.testing import CliRunner
+
+from pipeline import UserError, generate
+from pipeline.cli import app
+from pipeline.ingest.tokenizer import load_tokenizer, train_tokenizer
+from tests.runs_for_tests import prose, train_here, write_project
+
+TURNS = ["hi", "hello", "hi", "again?"]  # the second answer needs the first turn
+MESSAGES = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(TURNS)]
+
+
+@pytest.fixture(scope="module")
+def chat_run(tmp_path_factory):
+    """A base model, continued with a template whose tokens it lacks."""
+    write_project(folder := tmp_path_factory.mktemp("chat"))
+    (folder / "chats.jsonl").write_text((json.dumps({"messages": MESSAGES}) + "\n") * 50)
+    both = "data.block_size=64", "data.validation=0", "data.cache_dir=cache"
+    chat = "data.sources=[{files: chats.jsonl, format: chat}]", "data.chat_template=chatml", "model.init_from=base"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        train_here(*both, "run_dir=base", "train.steps=2")
+        train_here(*both, *chat, "train.steps=80", "optimizer={lr: 1e-2, clip: 1}")
+    return folder / "run"
+
+
+def test_transformers_pipeline_chats_with_the_export_and_stops(chat_run):
+    chat = transformers.pipeline("text-generation", str(chat_run / "model"))
+    for turns in (1, 3):
+        assert chat(MESSAGES[:turns], do_sample=False, max_new_tokens=20)[0]["generated_text"] == MESSAGES[: turns + 1]
+
+
+@pytest.mark.parametrize("name", ["model", "checkpoints/step-80"])
+def test_generate_answers_a_prompt_and_stops_at_the_end_of_the_turn(chat_run, name):
+    result = generate(chat_run / name, "hi", chat=True, temperature=0)
+    assert (result.text, result.stopped_by) == ("hello", "end_token")
+
+
+def test_without_a_prompt_the_command_holds_a_conversation(chat_run):
+    done = CliRunner().invoke(app, ["generate", str(chat_run), "--chat", "--temperature", "0"], input="hi\n\nhi\n")
+    assert (done.exit_code, done.stdout) == (0, "hello\nagain?\n")
+
+
+def test_a_base_model_cannot_chat_and_each_card_says_what_its_model_is(chat_run):
+    base = chat_run.with_name("base")
+    with pytest.raises(UserError, match="has no chat template"):
+        generate(base, "hi", chat=True)
+    assert "not tuned to follow instructions" in (base / "model/README.md").read_text()
+    card, names = (chat_run / "model/README.md").read_text(), {}
+    example = card.split("```")[1].removeprefix("python")
+    exec(example.replace("this model's folder or Hub name", str(chat_run / "model")), names)
+    assert "It is a chat model" in card
+    assert names["inputs"].input_ids[0].tolist() == [257, *b"user\nHello", 258, 10, 257, *b"assistant\n"]
+
+
+def test_a_template_file_brings_its_special_tokens_to_a_tokenizer_that_we_train():
+    template = "{% for m in messages %}<|{{ m.role }}|><|sep|>{{ m.content }}<|done|>{% endfor %}"
+    Path("mine.jinja").write_text(template, encoding="utf-8-sig")
+    train_tokenizer([prose()], 270, "mine.jinja").save("saved")
+    ours, stock = load_tokenizer("saved"), transformers.AutoTokenizer.from_pretrained("saved")
+    assert (len(stock), stock.chat_template) == (270, template)
+    assert stock.encode("<|endoftext|><|sep|><|done|>") == [267, 268, 269] and ours.stop_ids == [269, 267]
+    with pytest.raises(UserError, match="should be `chatml` or a Jinja file"):
+        load_tokenizer("bytes", chat_template="chatlm")
