@@ -41,7 +41,6 @@ class Validator:
         self._heartbeat = heartbeat
         self._scoring = Scoring.of(corpus, recipe.eval, loader.block_size)
         self._sum_device = loader.device if loader.device.type == "cuda" else "cpu"  # MPS has no float64
-        self._predictor = Predictor(engine.model.model, loader.device, self._call_stock)
         self._context = trained_context(engine.model.model.config) or loader.block_size
         self._prompts = choose_prompts(recipe, corpus, self._context)
         self._scorer = TaskScorer(tasks, corpus.tokenizer, self._context, loader.processes) if tasks else None
@@ -57,6 +56,11 @@ class Validator:
 
     def samples(self) -> list[dict[str, str]]:
         return write_samples(self._recipe, self._corpus.tokenizer, self._prompts, self._context, self._predictor)
+
+    @property
+    def _predictor(self) -> Predictor:
+        """Not kept, since it refers to this object, and a cycle would hold the model past the end of training."""
+        return Predictor(self._engine.model.model, self.loader.device, self._call_stock)
 
     def _call_stock(self, function: Callable[..., Any], *tensors: torch.Tensor) -> Any:
         """`function(stock_model, *tensors)`. Its shapes vary, and each would be compiled, or planned by cuDNN."""

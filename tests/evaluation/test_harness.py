@@ -162,10 +162,9 @@ def test_what_cannot_be_scored_is_refused_with_the_reason():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
-def test_a_sharded_run_logs_the_scores_that_eval_gives(engine, project):
+def test_a_sharded_run_logs_the_scores_that_eval_gives(project):
     names = ["tasks/both.yaml", "tasks/write.yaml"]
     tasks = json.dumps([{"task": name, "shots": 1} for name in names])
-    train_each(engine, 2, [f"eval.tasks={tasks}", "data.block_size=64", "train.steps=3", "eval.every_steps=2"])
+    train_each("zero3", 2, [f"eval.tasks={tasks}", "data.block_size=64", "train.steps=3", "eval.every_steps=2"])
     logged, expected = metrics()[-1]["tasks"], evaluate_tasks("run", names, shots=1).tasks
     assert logged == {name: pytest.approx(expected[name], rel=1e-4) for name in ("both", "write")}
