@@ -135,7 +135,9 @@ def _output_layer(model: Any, ids: torch.Tensor, expected: torch.Tensor) -> Outp
         with head.register_forward_hook(lambda module, inputs, output: torch.full_like(output, product)):
             return model(input_ids=ids[:, :1], use_cache=False).logits.flatten()[0].item()
 
-    if type(head) is not torch.nn.Linear or model.base_model is model:
+    # What is learned outside these two can be taken for a constant, since the probe has only one value of it.
+    outside = set(model.parameters()) - {*model.base_model.parameters(), *head.parameters()}
+    if type(head) is not torch.nn.Linear or model.base_model is model or outside:
         return None
     scale, far = through(2.0**-20) * 2**20, through(2.0**40)
     layer = OutputLayer(1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, far if far < 2**20 else None)
