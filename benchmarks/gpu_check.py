@@ -3,7 +3,7 @@
     python benchmarks/gpu_check.py FOLDER [PART ...] [--rehearse]
 
 It needs no network. Each part goes on after a step that fails or overruns, and writes `FOLDER/PART.tar.gz`, which has
-each step's output and a `steps.json`. The archive is rewritten after every step, so a part that is cut off keeps what it
+each step's output and a `steps.json`. It is rewritten after every step, so a part that is cut off keeps what it
 had. `--rehearse` runs the same commands on a CPU, with a small model.
 """
 

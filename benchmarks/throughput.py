@@ -4,7 +4,8 @@
 
 All have the same model, batch, precision, dropout (none) and threads, and take turns. Ours picks its own micro-batch.
 A step is timed from the end of the last one, so loading and logging count. Speed is from the median step after warming
-up, over all rounds. Memory is the process's peak, from start to exit. A contender that fails is named, and the rest go on.
+up, over all rounds. Memory is the process's peak, from start to exit. A contender that fails is named, and
+the rest go on.
 """
 
 import argparse

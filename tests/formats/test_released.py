@@ -18,8 +18,9 @@ from tests.runs_for_tests import curve, events, metrics, prose, train_here
 def test_what_a_release_stored_resumes_with_the_losses_that_it_would_have_had(release, tmp_path):
     shutil.copytree(release, tmp_path, dirs_exist_ok=True)
     assert generate("run", "the", max_new_tokens=1).token_ids
+    train_here("train.stop_at_step=7")
     train_here()
-    assert events("start")[-1]["step"] == 5
+    assert [start["step"] for start in events("start")[-2:]] == [5, 7]
     expected = json.loads(Path("losses.json").read_text())
     assert [line["loss"] for line in metrics()] == pytest.approx(expected, abs=1e-4)
     if (file := Path("val_sources.json")).exists():
@@ -31,6 +32,19 @@ def test_a_branch_of_a_released_run_is_checked_against_what_that_trained_on(tmp_
     recipe = load_recipe("recipe.yaml", ["run_dir=branch", "train.branch_from=run"])
     with pytest.raises(UserError, match="has trained on all the text that is now held out"):
         train(recipe)
+
+
+def test_a_run_of_a_released_architecture_subclass_resumes_after_the_upgrade_step_too(tmp_path):
+    shutil.copytree(Path(__file__).parent / "2-subclass", tmp_path, dirs_exist_ok=True)
+    with pytest.raises(UserError, match=r"give its model_type, and its other settings as model\.config"):
+        train_here("run_dir=new")
+    upgraded = "model.architecture=mistral", "model.config={sliding_window: null}"
+    with pytest.raises(UserError, match="n_layer is 2, but the run's model has 1"):
+        train_here(*upgraded, "model.n_layer=2")
+    train_here(*upgraded, "train.stop_at_step=7")
+    train_here(*upgraded)
+    expected = json.loads(Path("losses.json").read_text())
+    assert [line["loss"] for line in metrics()] == pytest.approx(expected, abs=1e-4)
 
 
 RECIPE_LOSSES = json.loads((Path(__file__).parent / "recipe_losses.json").read_text())

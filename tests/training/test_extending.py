@@ -164,10 +164,13 @@ def test_its_steps_are_the_schedules_rate_times_the_clipped_gradient():
     assert not any(bias.any() for bias in blocks)
 
 
-def test_the_manuals_architecture_trains_verified_and_exports_as_its_stock_class():
-    summary = train_here(*ARCHITECTURE, "optimizer.name=muon").summary
+def test_the_manuals_architecture_trains_verified_resumes_and_exports_with_its_code():
+    overrides = *ARCHITECTURE, "optimizer.name=muon"
+    train_here(*overrides, "train.stop_at_step=5")
+    summary = train_here(*overrides).summary
     model = AutoModelForCausalLM.from_pretrained("run/model")
-    assert type(model).__name__ == "MistralForCausalLM" and not summary["verify"]["fell_back"]
+    assert type(model).__name__ == "ScaledForCausalLM" and not summary["verify"]["fell_back"]
+    assert 0 < abs(model.gain.item() - 2) < 0.2 and Path("run/model/scaled.py").is_file()
     assert make_plan(load_recipe("recipe.yaml", ARCHITECTURE)).parameters == model.num_parameters()
 
 
