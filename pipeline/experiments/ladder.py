@@ -89,7 +89,7 @@ def ladder(
         return planned.listed()
     for rung in planned.rungs:  # A family may tie its widths together in ways that narrowing breaks.
         width_factors(rung.config, rung.recipe.optimizer.base_width)
-        check_model(rung.recipe.model, rung.config)
+        check_model(rung.recipe, rung.config)
     with alone_in(planned.output, "ladder"):
         # The longest go first, so that several GPUs end together.
         result = planned.listed(*complete(runs[::-1], jobs, submit))

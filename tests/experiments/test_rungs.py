@@ -59,7 +59,7 @@ def test_any_architectures_rungs_are_it_in_proportion(model):
     for run, rung in zip(planned.runs[-2:], listed.rungs[-2:], strict=True):
         run.write_recipe()
         recipe = load_recipe(run.recipe_file)
-        check_model(recipe.model, config := planned_config(recipe)[0])
+        check_model(recipe, config := planned_config(recipe)[0])
         expected = target.parameters_in_layers * (rung.n_embd / 256) ** 2
         assert config.shape.parameters_in_layers == pytest.approx(expected, rel=0.25)
         assert rung.active_parameters == config.shape.active_parameters
