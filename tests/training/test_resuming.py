@@ -110,7 +110,8 @@ def test_a_later_format_is_refused_and_not_taken_for_damage(file):
 def test_a_run_killed_while_exporting_finishes_without_training_again():
     summary = train_here().summary
     shutil.rmtree("run/model")
-    assert train_here().summary == summary and len(events("start")) == 1 and Path("run/model/config.json").exists()
+    assert train_here().summary | {"hardware": None} == summary | {"hardware": None}  # The peak of memory may rise.
+    assert len(events("start")) == 1 and Path("run/model/config.json").exists()
 
 
 def test_eval_and_generate_work_on_an_unfinished_run():
