@@ -97,16 +97,16 @@ def prepare_run(recipe: Recipe, parallelism: Parallelism, origin: Origin, callba
     folder = RunFolder(Path(recipe.run_dir))
     earlier = folder if folder.has_progress else origin.parent.run if origin.parent else None
     inherited = read_inherited(recipe, earlier)
-    if not earlier and isinstance(recipe.data.tokenizer, str):
-        model_config(recipe, recipe_tokenizer(recipe), inherited)
-    elif not earlier:  # the tokenizer has yet to be trained
-        check_model(recipe, planned_config(recipe)[0])
     if recipe.train.check_memory and not folder.is_finished:
         device = pick_device()
         gpu_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
         refuse_what_cannot_fit(
             parallelism.resolve(recipe), parallelism, inherited.config if inherited else None, gpu_bytes
         )
+    if not earlier and isinstance(recipe.data.tokenizer, str):
+        model_config(recipe, recipe_tokenizer(recipe), inherited)
+    elif not earlier:  # the tokenizer has yet to be trained
+        check_model(recipe, planned_config(recipe)[0])
 
     tasks = load_tasks(recipe.eval.tasks, recipe.data.cache_dir, recipe.eval.task_limit)
     corpus = prepare_corpus(recipe)
