@@ -39,7 +39,7 @@ def parts(rehearse: bool) -> dict[str, list[Step]]:
     row, scripts = "rehearsal" if rehearse else "h100", ROOT / "benchmarks"
     throughput = [f"{scripts}/throughput.py", row, "--rounds", "1", "--only"]
     small = ["model={n_layer: 1, n_head: 2, n_embd: 32}", "data.block_size=16", "train.batch_tokens=64"]
-    text, held_out = (ROOT / "docs", ROOT / "LICENSE") if rehearse else ("python://stdlib", ROOT / "README.md")
+    text, held_out = (ROOT / "README.md", ROOT / "LICENSE") if rehearse else ("python://stdlib", ROOT / "README.md")
     real = [
         "data.block_size=1024",
         "train={batch_tokens: 65536, steps: 200, compile: true}",
@@ -55,7 +55,7 @@ def parts(rehearse: bool) -> dict[str, list[Step]]:
             Step("throughput", [*throughput, "ours", "Trainer, tuned"], 200),
             Step("profile", [f"{scripts}/profile_step.py", row, "--output", "out"], 70),
             Step("train", ["-m", "pipeline", *train], 120),
-            Step("eval", ["-m", "pipeline", "eval", "run", str(held_out)], 30),
+            Step("eval", ["-m", "pipeline", "eval", "./run", str(held_out)], 30),
         ],
         "tests": [Step("tests", [*PYTEST, "precision" if rehearse else "not check_passes"])],
         "engines": [Step("engines", [*PYTEST, engines, *(["--collect-only"] if rehearse else [])])],

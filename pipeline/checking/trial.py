@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from transformers import GenerationConfig
 
 from pipeline import console
 from pipeline.data.corpus import Corpus, PreparedSource
@@ -78,7 +79,16 @@ class Trial:
         folder, sampler = RunFolder(self.folder), Sampler(recipe, self.corpus)
         identity = settings_identity(recipe) | sampler.identity
         run = setup.PreparedRun(
-            recipe, self.parallelism, folder, Origin(), self.corpus, [], sampler, self.config, identity
+            recipe,
+            self.parallelism,
+            folder,
+            Origin(),
+            self.corpus,
+            [],
+            sampler,
+            self.config,
+            GenerationConfig(),
+            identity,
         )
         if checkpoint:
             sampler.go_on_from(checkpoint.manifest)
