@@ -85,14 +85,10 @@ class ModelConfig:
             if key == "n_layer":  # and so every list that has an entry for each layer
                 lists = {k: v for k, v in values.items() if isinstance(v, list) and "token" not in k}
                 values |= {k: list(islice(cycle(v), value)) for k, v in lists.items() if len(v) == values.get(field)}
-            if field != "rope_parameters":
-                values[field] = value
-            elif rope := values.get(field):
-                inner = {"rope_theta": value}
-                values[field] = _merged(rope, {"full_attention": inner} if "full_attention" in rope else inner)
+            if field == "rope_parameters":
+                value = _with_base(values.get(field) or self.to_transformers().rope_parameters, value)
                 values.pop(key, None)
-            else:
-                values[key] = value
+            values[field] = value
         return replace(self, values=values)
 
     @cached_property
@@ -273,6 +269,14 @@ def _contradiction(settings: ModelSettings, key: str, inherited: Any) -> UserErr
         f"model.{key} is {getattr(settings, key)}, but {origin} has {inherited}. "
         f"Match it, or {'set model.grow=true' if grows else 'leave it out'}."
     )
+
+
+def _with_base(rope: Mapping[str, Any], base: float) -> dict[str, Any]:
+    """Where kinds of layer have their own, those that shared full attention's. Gemma 3's windows keep theirs."""
+    if not (full := rope.get("full_attention")):
+        return {**rope, "rope_theta": base}
+    shares = (kind for kind, each in rope.items() if each and each["rope_theta"] == full["rope_theta"])
+    return _merged(rope, {kind: {"rope_theta": base} for kind in shares})
 
 
 def _merged(old: Any, new: Any) -> Any:

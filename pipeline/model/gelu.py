@@ -62,4 +62,4 @@ class _WithDerivative(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
         if torch.is_grad_enabled():  # `once_differentiable` would let a second derivative through without this term
             raise RuntimeError("The CPU's GELU has no second derivative. Set model.activation_function to gelu.")
-        return gradient * ctx.saved_tensors[0]
+        return ctx.saved_tensors[0].mul_(gradient)

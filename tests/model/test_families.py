@@ -114,6 +114,12 @@ def test_initial_weights_follow_the_familys_own_rules(family):
         )
 
 
+@pytest.mark.parametrize(("family", "in_windows"), [("olmo3", 777), ("gemma3", 10_000)])
+def test_a_rotary_base_reaches_every_kind_of_layer_that_shared_one(family, in_windows):
+    rope = config_of(family, rope_theta=777).to_transformers().rope_parameters
+    assert (rope["full_attention"]["rope_theta"], rope["sliding_attention"]["rope_theta"]) == (777, in_windows)
+
+
 def test_width_scaling_halves_the_gain_of_gemmas_final_norm_which_is_one_plus_its_weight():
     config = config_of("gemma2")
     assert scaled_weights(initial_weights(config, 0), config, base_width=16)("model.norm.weight").eq(-0.5).all()
