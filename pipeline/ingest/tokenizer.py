@@ -4,6 +4,7 @@ import json
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 import orjson
 import tokenizers
 import xxhash
+from jinja2 import TemplateError, TemplateSyntaxError
 
 from pipeline.errors import UserError
 from pipeline.ingest.chunking import encode_in_chunks
@@ -103,8 +105,11 @@ class Tokenizer:
         """The special token with which the chat template ends an answer."""
         if not self.chat_template:
             return None
-        chat = self.render_chat([{"role": "user", "content": "?"}, {"role": "assistant", "content": "<the answer>"}])
-        after = chat.rpartition("<the answer>")[2]
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "<the answer>"}]
+        after = ""
+        for messages in ([{"role": "system", "content": "."}, *turns], turns):  # it may need one, or refuse one
+            with suppress(TemplateError):
+                after = self.render_chat(messages).rpartition("<the answer>")[2]
         first = min((token for token in self.special_tokens if token in after), key=after.index, default=None)
         return self.backend.token_to_id(first) if first else None
 
@@ -252,6 +257,12 @@ def read_chat_template(name: str) -> str:
         raise UserError(f"data.chat_template should be `chatml` or a Jinja file in UTF-8: {error}.") from None
     if "messages" not in template:
         raise UserError(f"data.chat_template {name} never reads `messages`, so it is not a chat template.")
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        render_jinja_template([], chat_template=template)
+    except TemplateSyntaxError as error:
+        raise UserError(f"data.chat_template {name}, line {error.lineno}: {error.message}. Correct it.") from None
     return template
 
 

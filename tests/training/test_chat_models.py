@@ -68,3 +68,16 @@ def test_a_template_file_brings_its_special_tokens_to_a_tokenizer_that_we_train(
     assert stock.encode("<|endoftext|><|sep|><|done|>") == [267, 268, 269] and ours.stop_ids == [269, 267]
     with pytest.raises(UserError, match="should be `chatml` or a Jinja file"):
         load_tokenizer("bytes", chat_template="chatlm")
+
+
+def test_a_template_that_is_not_jinja_is_refused_by_its_line():
+    Path("broken.jinja").write_text("{% for m in messages %}\n{{ m.content }")
+    with pytest.raises(UserError, match=r"broken.jinja, line 2: unexpected '}'"):
+        load_tokenizer("bytes", chat_template="broken.jinja")
+
+
+@pytest.mark.parametrize("test", ["!=", "=="])
+def test_a_template_that_needs_or_refuses_a_system_prompt_still_gives_its_end_of_turn(test):
+    refusal = f"{{{{ raise_exception('No') if messages[0].role {test} 'system' }}}}"
+    Path("strict.jinja").write_text(refusal + "{% for m in messages %}{{ m.content }}<|done|>{% endfor %}")
+    assert load_tokenizer("bytes", chat_template="strict.jinja").stop_ids == [257, 256]
