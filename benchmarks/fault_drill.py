@@ -26,7 +26,7 @@ from harness import describe_machine, scratch, write_recipe
 from pipeline import load_recipe, train
 from pipeline.runs import journal, mirror
 
-PROCESSES = {"single": [1], "ddp": [2, 3], "fsdp": [1, 2, 2, 3], "hsdp": [4]}
+PROCESSES = {"single": [1], "ddp": [2, 3], "fsdp": [1, 2, 2, 3], "hsdp": [4], "tp": [2, 4], "sp": [2, 4]}
 PROCESSES |= dict.fromkeys(["zero1", "zero2", "zero3", "zero3-offload"], (1, 2, 2, 3))
 STEPS_A_LAUNCH, GRACE_SECONDS = 4, 6
 RUN, MIRROR = Path("broken"), Path("mirror")

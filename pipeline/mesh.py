@@ -1,8 +1,9 @@
 """How a launch's processes are arranged. No torch."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from pipeline.processes import Processes
 
@@ -20,7 +21,7 @@ class Mesh:
     shard: int = 1
     """These split the optimizer's state between them, and read different blocks."""
     sequence: int = 1
-    """These read different parts of the same blocks."""
+    """These split the optimizer's state too, and read different parts of the same blocks."""
     tensor: int = 1
     """These split each matmul between them, and read the same tokens."""
 
@@ -40,3 +41,45 @@ class Mesh:
             if DIMENSIONS[index] in dimensions:
                 rank, count = rank * size + self.rank // math.prod(self.sizes[index + 1 :]) % size, count * size
         return Processes(rank, count)
+
+
+class Cut(NamedTuple):
+    """Of every `period` elements of a flattened parameter, those from `first` up to `last`. By default all."""
+
+    period: int = 1
+    first: int = 0
+    last: int = 1
+
+    def place(self, index: int) -> int:
+        """Where one of the cut's elements is in the whole."""
+        row, column = divmod(index, self.last - self.first)
+        return row * self.period + self.first + column
+
+    def before(self, place: int) -> int:
+        """How many of the cut's elements come before this place in the whole."""
+        row, column = divmod(place, self.period)
+        return row * (self.last - self.first) + min(max(column, self.first), self.last) - self.first
+
+    def take(self, whole: Any, start: int, stop: int, offset: int = 0) -> Any:
+        """The cut's elements `start` to `stop`, from a flat tensor that has the whole's from `offset` on."""
+        if self.last - self.first == self.period:
+            return whole[start - offset : stop - offset]
+        values = whole.new_empty(stop - start)
+        for there, here in self._views(whole, values, start, offset):
+            here.copy_(there)
+        return values
+
+    def put(self, whole: Any, values: Any, start: int, offset: int = 0) -> None:
+        """The reverse of `take`."""
+        for there, here in self._views(whole, values, start, offset):
+            there.copy_(here)
+
+    def _views(self, whole: Any, values: Any, start: int, offset: int) -> Iterator[tuple[Any, Any]]:
+        """The same elements of each: the rest of a period, whole periods, and the start of one."""
+        width, done = self.last - self.first, 0
+        while left := len(values) - done:
+            column = (start + done) % width
+            rows, length = 1 if column else max(1, left // width), min(width - column, left)
+            there = whole[self.place(start + done) - offset :].as_strided((rows, length), (self.period, 1))
+            yield there, values[done : done + rows * length].view(rows, length)
+            done += rows * length

@@ -37,9 +37,7 @@ _REFUSED = {
     "ACCELERATE_MIXED_PRECISION": (("no", "bf16", "fp16"), "{}", "Use bf16 or fp16."),
     "ACCELERATE_DYNAMO_BACKEND": (("no", "inductor"), "dynamo_backend {}", "Use inductor, or remove it."),
     "ACCELERATE_DYNAMO_MODE": (("default",), "dynamo_mode {}", "Remove it."),
-    "PARALLELISM_CONFIG_TP_SIZE": (("1",), "tensor parallelism", _SUPPORTED),
-    "PARALLELISM_CONFIG_CP_SIZE": (("1",), "context parallelism", _SUPPORTED),
-    "PARALLELISM_CONFIG_SP_SIZE": (("1",), "sequence parallelism", _SUPPORTED),
+    "PARALLELISM_CONFIG_CP_SIZE": (("1",), "context parallelism", "Use parallelism_config_sp_size, as sp.yaml does."),
     "FSDP_OFFLOAD_PARAMS": (_OFF, "fsdp_offload_params", "Remove it, or use zero3-offload."),
     "FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD": (_OFF, "fsdp_activation_checkpointing_offload", "Remove it."),
     "FSDP_IGNORED_MODULES": (_OFF, "fsdp_ignored_modules", "Remove it: every weight is sharded."),
@@ -75,12 +73,16 @@ class Parallelism:
     train_settings: tuple[tuple[str, Any, str], ...] = ()
     """What the launch file says of the recipe's `train` section: each key, its value, and the launch file's word."""
     accumulation_steps: int | None = None
+    sequence: int = 1
+    tensor: int = 1
 
     @property
     def name(self) -> str:
         """`single`, or the name of the shipped launch file that is like this one."""
         if self.engine == "deepspeed":
             return f"zero{self.zero_stage}{'-offload' if self.offload_optimizer else ''}"
+        if split := [name for name, size in (("tp", self.tensor), ("sp", self.sequence)) if size > 1]:
+            return "+".join(split)
         if self.engine == "fsdp":
             return "hsdp" if self.hybrid else "fsdp"
         return "ddp" if self.processes.count > 1 else "single"
@@ -100,7 +102,8 @@ class Parallelism:
 
     @property
     def mesh(self) -> Mesh:
-        return Mesh(self.processes.rank, replicate=self.processes.count // self.shards, shard=self.shards)
+        replicate, shard = self.processes.count // self.shards, self.shards // (self.sequence * self.tensor)
+        return Mesh(self.processes.rank, replicate, shard, self.sequence, self.tensor)
 
     @classmethod
     def from_environment(cls) -> Self:
@@ -132,9 +135,9 @@ class Parallelism:
             settings.append(("compile", True, "dynamo_backend"))
         steps: Any = get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS")
         # A size of 1 is also what Accelerate says when a launch file says nothing.
-        replicas, shard_size = (
+        replicas, shard_size, sequence, tensor = (
             None if (size := _count(key, get(f"PARALLELISM_CONFIG_{key.upper()}"))) == 1 else size
-            for key in ("dp_replicate_size", "dp_shard_size")
+            for key in ("dp_replicate_size", "dp_shard_size", "sp_size", "tp_size")
         )
         parallelism = cls(processes=processes)
 
@@ -162,8 +165,12 @@ class Parallelism:
                 shard_size=shard_size,
                 reshard_after_forward=all(reshard),
                 activation_checkpointing=get("FSDP_ACTIVATION_CHECKPOINTING", "false") not in _OFF,
+                sequence=sequence or 1,
+                tensor=tensor or 1,
             )
-        if parallelism.engine != "fsdp" and (shard_size or (replicas and parallelism.engine == "deepspeed")):
+        if parallelism.engine != "fsdp" and (
+            shard_size or sequence or tensor or (replicas and parallelism.engine == "deepspeed")
+        ):
             raise _unsupported("a parallelism_config without FSDP", "Remove it, or set distributed_type to FSDP.")
         return replace(
             parallelism, train_settings=tuple(settings), accumulation_steps=_count("gradient_accumulation_steps", steps)
@@ -175,10 +182,19 @@ class Parallelism:
             self._check_deepspeed(recipe)
         if self.replicas and self.processes.count % self.replicas:
             raise UserError(f"dp_replicate_size {self.replicas} doesn't divide {self.processes.count} processes.")
-        if self.shard_size not in (None, self.shards):
+        split = " times ".join(
+            f"{key} {n}" for key, n in (("sp_size", self.sequence), ("tp_size", self.tensor)) if n > 1
+        )
+        if self.shards % (self.sequence * self.tensor):
             raise UserError(
-                f"dp_shard_size {self.shard_size} times dp_replicate_size {self.replicas or 1} should be the number of "
-                f"processes, which is {self.processes.count}. Change one of them."
+                f"The launch file has {split}, which doesn't divide the {self.shards} processes that share a model. "
+                "Lower it, or start more."
+            )
+        if self.shard_size not in (None, self.mesh.shard):
+            raise UserError(
+                f"dp_shard_size {self.shard_size} times dp_replicate_size {self.replicas or 1}"
+                f"{f' times {split}' if split else ''} should be the number of processes, which is "
+                f"{self.processes.count}. Change one of them."
             )
         if self.activation_checkpointing:
             recipe = recipe.with_train(gradient_checkpointing=True)

@@ -76,13 +76,14 @@ def _scaled_from(timed: Shape, whole: Shape) -> str:
 def _bounded(trial: Trial, flops_per_second: float) -> Trial:
     """The recipe's own micro-batch, and as many of them and of its layers as there is time for."""
     recipe, rows, block_size = trial.recipe, int(trial.recipe.train.micro_batch_size), trial.recipe.data.block_size
+    sharing = trial.parallelism.sequence * trial.parallelism.tensor
 
     def seconds(config: ModelConfig) -> float:
-        return rows * block_size * config.shape.flops_per_token(block_size) / flops_per_second
+        return rows * block_size * config.shape.flops_per_token(block_size) / flops_per_second / sharing
 
     config = _most_layers(trial.config, seconds, _LONGEST_STEP_SECONDS)
     micro_batches = max(1, min(_MOST_MICRO_BATCHES, int(_STEP_SECONDS / seconds(config))))
-    blocks = min(recipe.batch_blocks, micro_batches * rows * trial.parallelism.processes.count)
+    blocks = min(recipe.batch_blocks, micro_batches * rows * trial.parallelism.mesh.data.count)
     return replace(trial, config=config).with_batch(block_size, rows, blocks)
 
 

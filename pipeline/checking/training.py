@@ -14,6 +14,7 @@ from pipeline.checking.trial import Trial, steps
 from pipeline.console import size
 from pipeline.devices import barrier, release_memory, sum_over_processes
 from pipeline.errors import describe_error
+from pipeline.mesh import Cut
 from pipeline.model.comparison import compare_with_stock, describe
 from pipeline.parallel import Engine, EngineSpec
 from pipeline.parallel.distributed import damage_to
@@ -33,7 +34,7 @@ _OPTIMIZER = {"lr": 1e-3, "muon_lr": 5e-3, "eps": 1e-4, "warmup_steps": 0}
 def check_gradients(spec: EngineSpec, nodes: Nodes, flops_per_second: float) -> Check:
     shape, layers = spec.config.shape, spec.config.shallow.shape.n_layer
     flops = spec.config.shallow.shape.flops_per_token(spec.block_size)
-    block_size, rows = _within(_SECONDS * flops_per_second / flops / 2, spec.block_size, spec.micro_batch_size)
+    block_size, rows = _within(_SECONDS * flops_per_second / flops / 2, *spec.unsplit_pass[::-1])
     measured = {}
     try:
         comparison = compare_with_stock(spec.config, spec.forward, rows, block_size, spec.device)
@@ -56,12 +57,12 @@ class _Outcome:
     """Where some steps led."""
 
     metrics: list[dict[str, float]]
-    weights: dict[str, tuple[slice, torch.Tensor]]
+    weights: dict[str, tuple[tuple[Cut, int, int], torch.Tensor]]
     """This process's piece of each flattened parameter, and which elements those are."""
 
     @classmethod
     def of(cls, engine: Engine, metrics: list[dict[str, float]]) -> "_Outcome":
-        pieces = {p.parameter: (slice(p.start, p.stop), p.of(p.owner).to("cpu", copy=True)) for p in engine.pieces}
+        pieces = {p.parameter: ((p.cut, p.start, p.stop), p.of(p.owner).to("cpu", copy=True)) for p in engine.pieces}
         return cls(metrics, pieces)
 
 
@@ -104,12 +105,13 @@ def check_training(trial: Trial, nodes: Nodes, flops_per_second: float, shared: 
 
 
 def _small(trial: Trial, flops_per_second: float) -> Trial:
-    train, count = trial.recipe.train, trial.parallelism.processes.count
+    train, count = trial.recipe.train, trial.parallelism.mesh.data.count
     config = trial.config.shallow.without_randomness()  # each process draws its own dropout
     flops = _STEPS * _MICRO_BATCHES * count * config.shape.flops_per_token(trial.recipe.data.block_size)
     # The real micro-batch is compiled already, and another would have to be.
     most = int(train.micro_batch_size) if train.compile else min(2, int(train.micro_batch_size))
     block_size, rows = _within(_SECONDS * flops_per_second / flops, trial.recipe.data.block_size, most)
+    block_size += -block_size % trial.parallelism.sequence
     small = replace(trial, config=config).with_settings("optimizer", **_OPTIMIZER)
     return small.with_batch(block_size, rows, _MICRO_BATCHES * rows * count)
 
@@ -148,9 +150,9 @@ def _same_weights(trainer: Trainer, nodes: Nodes) -> Check:
     engine, count = trainer.engine, nodes.processes.count
     if count == 1:
         return Check("same weights", True, "One process has the only copy.", judged=False)
-    held = {(p.parameter, p.start, p.stop): _digest(p.of(p.owner)) for p in engine.pieces if p.start < p.stop}
+    held = {(p.parameter, p.cut, p.start, p.stop): _digest(p.of(p.owner)) for p in engine.pieces if p.start < p.stop}
     if not engine.spec.parallelism.shards_weights:
-        held |= {(name, 0, -1): _digest(weights) for name, weights in engine.model.model.named_parameters()}
+        held |= {(name, Cut(), 0, -1): _digest(weights) for name, weights in engine.model.model.named_parameters()}
     every = gather(held)
     first = {key: digest for theirs in reversed(every) for key, digest in theirs.items()}
     problems = [
@@ -176,8 +178,8 @@ def _compare(ours: _Outcome, theirs: _Outcome, start: _Outcome, tolerance: float
     sums = []
     for name, (elements, weights) in ours.weights.items():
         their_elements, expected = theirs.weights[name]
-        expected = expected if their_elements == elements else expected[elements]
-        moved = expected - start.weights[name][1][elements]
+        expected = expected if their_elements == elements else elements[0].take(expected, *elements[1:])
+        moved = expected - elements[0].take(start.weights[name][1], *elements[1:])
         sums += [(weights - expected).square().sum().item(), moved.square().sum().item(), len(weights)]
     differences, moves, sizes = torch.tensor(sum_over_processes(sums), dtype=torch.float64).view(-1, 3).T
     # A parameter whose gradient should be zero moves only by rounding. It is judged against the others' movement.

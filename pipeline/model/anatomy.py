@@ -4,13 +4,38 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torch import nn
+from torch import Size, Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-# Matrices that are several side by side. Only Muon asks, and it takes any other as one.
+from pipeline.mesh import Cut
+from pipeline.processes import Processes
+
+# Matrices that are several side by side. Any other is taken as one.
 _FUSED = {"c_attn": 3, "qkv_proj": 3, "Wqkv": 3, "gate_up_proj": 2}
 _DECAY_GROUPS = {"matrix": "matrices", "router": "matrices", "norm": "norms", "bias": "biases"}
 _DECAY_GROUPS |= {"embedding": "embeddings", "positions": "embeddings"}
+
+
+@dataclass(frozen=True)
+class Split:
+    """Tensor parallelism shares a parameter out along `dim`: each of its `parts`, if it is several side by side."""
+
+    dim: int
+    parts: int = 1
+
+    def share(self, whole: Tensor, place: Processes) -> Tensor:
+        mine = place.share(whole.shape[self.dim] // self.parts)
+        by_part = whole.unflatten(self.dim, (self.parts, -1))
+        return (
+            by_part.narrow(self.dim + 1, mine.start, mine.stop - mine.start)
+            .flatten(self.dim, self.dim + 1)
+            .contiguous()
+        )
+
+    def cut(self, shape: Size, place: Processes) -> Cut:
+        """The same elements."""
+        size, inner = shape[self.dim] // self.parts, shape[self.dim + 1 :].numel()
+        return Cut(size * inner, place.share(size).start * inner, place.share(size).stop * inner)
 
 
 @dataclass(frozen=True)
@@ -23,6 +48,8 @@ class Role:
     """A fused matrix is this many side by side, along its outputs."""
     transposed: bool = False
     """Stored as `[inputs, outputs]`, where `nn.Linear` has `[outputs, inputs]`."""
+    split: Split | None = None
+    """In this launch."""
 
     def decays(self, groups: Collection[str]) -> bool:
         """`groups` is `optimizer.decay`."""

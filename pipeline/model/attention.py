@@ -5,11 +5,13 @@ are registered here. In training our "mask" only describes what a token may see,
 one. Any other call of the model, with padding or a cache, gets SDPA's masks.
 """
 
+import math
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
@@ -17,6 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from pipeline.devices import can_compile, compile_once
+from pipeline.model.team import Team
 
 ATTENTION = "clm_pipeline"
 _STOCK_SDPA, _STOCK_MASK = AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]
@@ -50,6 +53,22 @@ class Visible:
     documents: Documents | None
 
 
+@dataclass(frozen=True)
+class Exchanged:
+    """Sequence parallelism. A process has a part of each row, and trades it for the whole row of some heads."""
+
+    team: Team
+    mask: BlockMask | Visible | None
+    """Of whole rows."""
+
+
+class _Current(threading.local):
+    rows: "Rows | None" = None
+
+
+_current = _Current()
+
+
 @dataclass
 class Rows:
     """What a training batch's attention needs to know. `positions` count from each document's start."""
@@ -61,8 +80,12 @@ class Rows:
     flex: bool = False
     varlen: bool = False
     capped: bool = False
+    team: Team | None = None
+    """Those that each have a part of these rows."""
 
-    current: ClassVar["Rows | None"] = None
+    def share(self, tensor: torch.Tensor) -> torch.Tensor:
+        """This process's part of `[rows, length]`."""
+        return self.team.share(tensor, 1).contiguous() if self.team else tensor
 
     @contextmanager
     def described(self) -> Iterator[dict[str, torch.Tensor]]:
@@ -70,11 +93,11 @@ class Rows:
 
         Without a padding mask, transformers 5.27 would sync the host to look for packed documents.
         """
-        Rows.current = self
+        _current.rows, positions = self, self.share(self.positions)
         try:
-            yield {"position_ids": self.positions, "attention_mask": torch.ones_like(self.positions, dtype=torch.bool)}
+            yield {"position_ids": positions, "attention_mask": torch.ones_like(positions, dtype=torch.bool)}
         finally:
-            Rows.current = None
+            _current.rows = None
 
     @cached_property
     def documents(self) -> Documents | None:
@@ -106,7 +129,10 @@ def scale_by_tensors(model: torch.nn.Module) -> None:
 
 
 def _mask(**options: Any) -> Any:
-    return Rows.current.mask(options.get("local_size")) if Rows.current else _STOCK_MASK(**options)
+    if not (rows := _current.rows):
+        return _STOCK_MASK(**options)
+    mask = rows.mask(options.get("local_size"))
+    return Exchanged(rows.team, mask) if rows.team else mask
 
 
 def _attend(
@@ -114,7 +140,7 @@ def _attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: torch.Tensor | BlockMask | Visible | None,
+    attention_mask: torch.Tensor | BlockMask | Visible | Exchanged | None,
     *,
     scaling: float | torch.Tensor | None = None,
     dropout: float = 0.0,
@@ -122,6 +148,16 @@ def _attend(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """`[rows, heads, length, width]` to `[rows, length, heads, width]`, as transformers expects."""
+    if isinstance(attention_mask, Exchanged):
+        team, whole = attention_mask.team, attention_mask.mask
+        if (copies := team.place.count // math.gcd(team.place.count, key.shape[1])) > 1:  # too few to share out
+            key, value = key.repeat_interleave(copies, dim=1), value.repeat_interleave(copies, dim=1)
+            whole = whole or Visible(None, None)  # stock SDPA would go by the module's own count of them
+        query, key, value = (team.exchange(each.to(value.dtype), split=1, gather=2) for each in (query, key, value))
+        attended, _ = _attend(
+            module, query, key, value, whole, scaling=scaling, dropout=dropout, softcap=softcap, **options
+        )
+        return team.exchange(attended, split=1, gather=2), None
     if isinstance(scaling, torch.Tensor):
         query, scaling = query * scaling, 1.0
     mask, scale = attention_mask, query.shape[-1] ** -0.5 if scaling is None else scaling

@@ -18,8 +18,10 @@ from pipeline.errors import UserError
 from pipeline.model import attention, experts, gelu, matmul
 from pipeline.model.anatomy import layers, routers
 from pipeline.model.config import ModelConfig
-from pipeline.model.loss import choose_head, next_token_loss
+from pipeline.model.loss import VocabularyShare, choose_head, loss_chunk_tokens, next_token_loss
 from pipeline.model.probe import probe
+from pipeline.model.team import Team
+from pipeline.model.tensor_parallel import split_model, tensor_plan
 
 # transformers 5.27 renames the method, and earlier versions have only this name.
 warnings.filterwarnings("ignore", "`gradient_checkpointing_enable` is deprecated", FutureWarning)
@@ -60,19 +62,30 @@ class Prediction:
     block_losses: torch.Tensor
     """`[rows]`: the next-token loss of each block, with no gradient."""
     hidden_states: torch.Tensor
-    """`[rows, length, width]`, the output layer's input."""
+    """`[rows, length, width]`, the output layer's input. Under sequence parallelism, only this process's part."""
     routing: experts.Routing | None
 
 
 class TrainingModel(torch.nn.Module):
     """The module that engines wrap. The loss is inside `forward`, where a sharded output layer is gathered for it."""
 
-    def __init__(self, model: PreTrainedModel, config: ModelConfig, settings: ForwardSettings) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        config: ModelConfig,
+        settings: ForwardSettings,
+        sequence: Team | None = None,
+        tensor: Team | None = None,
+    ) -> None:
         super().__init__()
         self.model: PreTrainedModel = matmul.speed_up(model, always=settings.sharded_weights)
         self.settings, self.abilities = settings, probe(config)
         if settings.mask_documents and not self.abilities.isolates_documents:
             raise UserError(f"These documents must not see each other, and in a {config.family.model_type} they do.")
+        self.sequence, self.tensor = sequence, tensor
+        self._vocabulary = VocabularyShare(tensor, config.shape.vocab_size) if tensor else None
+        if tensor:
+            split_model(model, tensor_plan(config), tensor)
         if settings.tuned_kernels:
             gelu.speed_up(model)
         self._head_dim = config.shape.attention_width // config.shape.n_head
@@ -83,7 +96,9 @@ class TrainingModel(torch.nn.Module):
                 attention.scale_by_tensors(model)
         elif not settings.fused:
             model.config._attn_implementation = "eager"
-        experts.choose_kernel(model, self.abilities.grouped_experts and settings.fused)
+        experts.choose_kernel(
+            model, self.abilities.grouped_experts and settings.fused and (not tensor or experts.can_group(model))
+        )
         self.routers = experts.Routers(model, found) if (found := routers(config.outline)) else None
         _keep_tf32_from_rotary_angles(model, settings)
         if settings.gradient_checkpointing:
@@ -101,10 +116,12 @@ class TrainingModel(torch.nn.Module):
     def predict(self, batch: Batch, gradient_scale: float = 1.0) -> Prediction:
         """`gradient_scale` is about what the caller will multiply the loss by."""
         settings, layer, head = self.settings, self.abilities.output_layer, self.model.get_output_embeddings()
+        labels = self.sequence.share(batch.labels, 1) if self.sequence else batch.labels
         with self.autocast(batch.input_ids.device), self._inputs(batch) as inputs:
-            if layer and settings.fused:
+            if layer and (settings.fused or self.tensor):
                 hidden = self.model.base_model(**inputs)[0]
-                states, weight = hidden if layer.scale == 1 else hidden * layer.scale, head.weight
+                states = self.tensor.fork(hidden) if self.tensor else hidden
+                states, weight = states if layer.scale == 1 else states * layer.scale, head.weight
                 if head.bias is not None:
                     states, weight = _with_bias(states, weight, head.bias, layer.scale)
                 kernel = choose_head(
@@ -115,21 +132,29 @@ class TrainingModel(torch.nn.Module):
                     layer.cap,
                     settings.tuned_kernels,
                     settings.z_weight,
+                    self._vocabulary,
                 )
-                sparse = settings.few_labels or hidden.is_cpu
-                loss, each = next_token_loss(states, weight, batch.labels, kernel, skip_unlabelled=sparse)
+                sparse, chunk = settings.few_labels or hidden.is_cpu, None
+                if share := self._vocabulary:  # all take the same chunks, even one that couldn't read its labels
+                    sparse, chunk = False, loss_chunk_tokens(share.size // share.team.place.count, hidden.is_cuda)
+                loss, each = next_token_loss(states, weight, labels, kernel, chunk, skip_unlabelled=sparse)
                 losses, z_loss = each[:, 0], each[:, 1].square().sum()
             else:
                 reached: list[torch.Tensor] = []
                 with head.register_forward_pre_hook(lambda _, arguments: reached.append(arguments[0])):
                     logits = self.model(**inputs).logits.flatten(0, 1).float()
-                losses, hidden = cross_entropy(logits, batch.labels.flatten(), reduction="none"), reached[0]
+                losses, hidden = cross_entropy(logits, labels.flatten(), reduction="none"), reached[0]
                 loss, z_loss = losses.sum(), losses.new_zeros(())
                 if settings.z_weight:
-                    z_loss = (logits.logsumexp(dim=1).square() * (batch.labels.flatten() != IGNORED)).sum()
+                    z_loss = (logits.logsumexp(dim=1).square() * (labels.flatten() != IGNORED)).sum()
                     loss = loss + settings.z_weight * (z_loss - z_loss.detach())
-        block_losses = losses.detach().reshape_as(batch.labels).sum(dim=1)
+        block_losses = losses.detach().reshape_as(labels).sum(dim=1)
         routing = self.routers.take(len(hidden)) if self.routers else None
+        if team := self.sequence:  # each gets the whole blocks' results, and FSDP takes the mean of their gradients
+            sums = team.gather(torch.cat([loss[None], z_loss.detach()[None], block_losses])[None], 0).sum(dim=0)
+            loss, z_loss, block_losses = sums[0], sums[1], sums[2:].detach()
+            if routing:
+                routing = experts.Routing(team.gather(routing.logits, 2), team.gather(routing.choices, 2))
         return Prediction(loss, z_loss.detach(), block_losses, hidden, routing)
 
     def autocast(self, device: torch.device) -> torch.autocast:
@@ -151,10 +176,12 @@ class TrainingModel(torch.nn.Module):
             flex=tuned and attention.can_flex(device, self._head_dim, self._attention_dropout),
             varlen=tuned and device.type == "cuda" and self._head_dim % 8 == 0,
             capped=bool(getattr(self.model.config, "attn_logit_softcapping", None)),
+            team=self.sequence,
         )
+        inputs["input_ids"], one_row = rows.share(batch.input_ids), rows.share(places[None])
         with rows.described() as described:
             # One row of positions serves all, which spares looking each up, and summing their gradients.
-            yield inputs | described | ({} if settings.mask_documents else {"position_ids": places[None]})
+            yield inputs | described | ({} if settings.mask_documents else {"position_ids": one_row})
 
     def _compiled_modules(self) -> list[torch.nn.Module]:
         """One graph serves all layers of a kind, so that compiling takes no longer for a deep model."""

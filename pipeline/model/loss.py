@@ -12,6 +12,7 @@ import torch
 from pipeline.data.marks import IGNORED
 from pipeline.devices import compile_once
 from pipeline.model.matmul import add_weight_gradient, linear
+from pipeline.model.team import Team
 
 # Tensor cores need aligned rows, and GPT-2's 50,257 is odd.
 _GPU_VOCABULARY_MULTIPLE = 128
@@ -31,6 +32,7 @@ def choose_head(
     cap: float | None = None,
     tuned: bool = True,
     z_weight: float = 0.0,
+    share: "VocabularyShare | None" = None,
 ) -> "Head":
     """The fastest way to compute the output layer, whose `weight` is `[vocabulary, width]`.
 
@@ -38,10 +40,11 @@ def choose_head(
     fp16 gradients be formed at a size at which they don't underflow. With a `cap`, the logits are
     `cap * tanh(products / cap)`. The gradient is also that of `z_weight` times the square of their log-sum-exp.
     """
-    if weight.is_cpu and dtype == torch.float32 and len(weight) > 2 * _CPU_TILE_IDS:
+    if weight.is_cpu and dtype == torch.float32 and len(weight) > 2 * _CPU_TILE_IDS and not share:
         return TiledHead(_CPU_TILE_IDS, cap, z_weight)
     multiple = _GPU_VOCABULARY_MULTIPLE if weight.is_cuda else 1
-    return WholeHead(dtype, gradient_scale if dtype == torch.float16 else 1.0, multiple, compiled, cap, tuned, z_weight)
+    scale = gradient_scale if dtype == torch.float16 else 1.0
+    return WholeHead(dtype, scale, multiple, compiled, cap, tuned, z_weight, share)
 
 
 def next_token_loss(
@@ -130,8 +133,22 @@ class Head(Protocol):
 
 
 @dataclass(frozen=True)
+class VocabularyShare:
+    """Under tensor parallelism a process has the logits of only some of `size` ids, and sends two numbers a token."""
+
+    team: Team
+    size: int
+
+    def losses(self, terms: torch.Tensor) -> torch.Tensor:
+        """As `Head.score` gives them, from each process's `_share_terms`."""
+        every = self.team.gather(terms[None], 0)
+        normalizers = every[:, :, 1].logsumexp(dim=0)
+        return torch.stack([normalizers - every[:, :, 0].sum(dim=0), normalizers], dim=1)
+
+
+@dataclass(frozen=True)
 class WholeHead:
-    """One matmul over the whole vocabulary, in `dtype`, padded to a `multiple`. The softmax is in fp32."""
+    """One matmul over all of this process's vocabulary, in `dtype`, padded to a `multiple`. The softmax is in fp32."""
 
     dtype: torch.dtype = torch.float32
     scale: float = 1.0
@@ -140,6 +157,7 @@ class WholeHead:
     cap: float | None = None
     tuned: bool = True
     z_weight: float = 0.0
+    share: VocabularyShare | None = None
 
     def prepare(self, weight: torch.Tensor) -> torch.Tensor:
         padding = -len(weight) % self.multiple
@@ -149,7 +167,8 @@ class WholeHead:
         # A trained model's logits share an offset, near -90 in GPT-2, where bf16's step is 0.5. Taking away the mean
         # row takes that away, and changes neither the softmax nor any gradient.
         matrix = weight.new_empty(len(weight) + padding, weight.shape[1], dtype=self.dtype)
-        torch.sub(weight, weight.mean(dim=0), out=matrix[: len(weight)])
+        mean = self.share.team.add_up(weight.sum(dim=0)) / self.share.size if self.share else weight.mean(dim=0)
+        torch.sub(weight, mean, out=matrix[: len(weight)])
         matrix[len(weight) :] = 0
         return matrix
 
@@ -164,14 +183,19 @@ class WholeHead:
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         states = states.to(self.dtype)
         logits = linear(states, matrix)
+        kernel: Any = compile_once if self.compiled else lambda function: function
+        if share := self.share:
+            targets = targets - share.team.place.share(share.size).start
+            losses = share.losses(kernel(_share_terms)(logits, targets[:, None], vocabulary, self.cap))
         if weight_gradient is None:
-            return (compile_once(_losses) if self.compiled else _losses)(
-                logits[:, :vocabulary], targets, self.cap
-            ), None
+            return losses if share else kernel(_losses)(logits[:, :vocabulary], targets, self.cap), None
         # A tensor, so that a new loss scale doesn't compile the softmax again.
         scale = states.new_full((), self.scale, dtype=torch.float32) if self.dtype == torch.float16 else None
-        softmax = compile_once(_softmax_fusable) if self.compiled else _softmax_in_place
-        losses, gradient = softmax(logits, targets[:, None], vocabulary, scale, self.cap, self.z_weight)
+        arguments = logits, targets[:, None], vocabulary, scale, self.cap, self.z_weight
+        if share:
+            gradient = kernel(_share_gradient)(losses[:, 1:], *arguments)
+        else:
+            losses, gradient = (compile_once(_softmax_fusable) if self.compiled else _softmax_in_place)(*arguments)
         if self.dtype == torch.float32:
             add_weight_gradient(weight_gradient, gradient, states * counted)
         elif self.tuned and gradient.is_cuda:  # the matmul's own fp32 sums go straight into the total
@@ -239,6 +263,30 @@ def _softmax_fusable(
     if cap:
         gradient = gradient * (1 - (capped / cap).square())
     return torch.cat([losses, normalizers], dim=1), (gradient if scale is None else gradient * scale).to(logits.dtype)
+
+
+def _share_terms(logits: torch.Tensor, targets: torch.Tensor, vocabulary: int, cap: float | None) -> torch.Tensor:
+    """`[tokens, 2]`: the target's logit, or 0 if another process has it, and the log-sum-exp of these logits."""
+    values = logits[:, :vocabulary].float()
+    values, own = cap * torch.tanh(values / cap) if cap else values, targets.clamp(0, vocabulary - 1)
+    return torch.cat([values.gather(1, own) * (own == targets), values.logsumexp(dim=1, keepdim=True)], dim=1)
+
+
+def _share_gradient(
+    normalizers: torch.Tensor,
+    logits: torch.Tensor,
+    targets: torch.Tensor,
+    vocabulary: int,
+    scale: torch.Tensor | None,
+    cap: float | None,
+    z: float,
+) -> torch.Tensor:
+    ids, values = torch.arange(logits.shape[1], device=logits.device), logits.to(torch.float32, copy=True)
+    slope = _cap_in_place(values, cap) if cap else None
+    values.sub_(normalizers).exp_().mul_(1 + 2 * z * normalizers).add_(ids == targets, alpha=-1)
+    for factor in (slope, scale):
+        values = values if factor is None else values.mul_(factor)
+    return values.masked_fill_(ids >= vocabulary, 0).to(logits.dtype)
 
 
 @dataclass(frozen=True)

@@ -98,15 +98,15 @@ def speed_up(model: torch.nn.Module, always: bool = False) -> torch.nn.Module:
 
 class _Conv1D(Conv1D):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return _Matmul.apply(_autocast(x), self.weight, self.bias, True)
+        return _Matmul.apply(autocast(x), self.weight, self.bias, True)
 
 
 class _Linear(torch.nn.Linear):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return _Matmul.apply(_autocast(x), self.weight, self.bias, False)
+        return _Matmul.apply(autocast(x), self.weight, self.bias, False)
 
 
-def _autocast(x: torch.Tensor) -> torch.Tensor:
+def autocast(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
 
 

@@ -62,7 +62,7 @@ def probe(config: ModelConfig) -> Abilities:
     """Refuses a model that can't be trained on next tokens."""
     name, generator = config.family.model_type, torch.Generator().manual_seed(0)
     with config.refusing_failures(), quietly(), torch.autocast("cpu", enabled=False):
-        model = _stand_in(config, generator)
+        model = stand_in(config, generator)
         ids = torch.randint(min(_VOCABULARY, config.shape.vocab_size), (1, _LENGTH), generator=generator)
         ids = ids[:, : config.shape.n_positions or _LENGTH]
         places, split = torch.arange(ids.shape[1])[None], min(_SECOND_DOCUMENT, ids.shape[1] // 2)
@@ -106,7 +106,7 @@ def quietly() -> Iterator[None]:
         logging.set_verbosity(before)
 
 
-def _stand_in(config: ModelConfig, generator: torch.Generator) -> Any:
+def stand_in(config: ModelConfig, generator: torch.Generator) -> Any:
     small = config.shallow.without_randomness().with_windows(_WINDOW, range(_WINDOW, 2**62))
     if config.shape.vocab_size > max(_VOCABULARY, 1 + (config.values.get("pad_token_id") or 0)):
         small = small.changed(vocab_size=max(_VOCABULARY, 1 + (config.values.get("pad_token_id") or 0)))

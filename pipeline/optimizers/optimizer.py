@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
 from pipeline.errors import UserError
-from pipeline.model.anatomy import Role
+from pipeline.model.anatomy import Role, Split
 from pipeline.model.config import ModelConfig
 from pipeline.optimizers.muon import Muon, Orthogonalize
 from pipeline.optimizers.width import width_factors
@@ -19,11 +20,18 @@ from pipeline.recipe import OptimizerSettings
 
 class Optimizer:
     def __init__(
-        self, model: PreTrainedModel, config: ModelConfig, settings: OptimizerSettings, share_out: Orthogonalize
+        self,
+        model: PreTrainedModel,
+        config: ModelConfig,
+        settings: OptimizerSettings,
+        share_out: Orthogonalize,
+        splits: Mapping[str, Split] | None = None,
     ) -> None:
         self._settings = settings
         self._is_ours = settings.is_ours
-        self._optimizers = _ours(model, config, settings, share_out) if self._is_ours else [_users(model, settings)]
+        self._optimizers = (
+            _ours(model, config, settings, share_out, splits or {}) if self._is_ours else [_users(model, settings)]
+        )
         self.groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         names = {parameter: name for name, parameter in model.named_parameters()}
         if any(parameter not in names for group in self.groups for parameter in group["params"]):
@@ -117,7 +125,11 @@ class Optimizer:
 
 
 def _ours(
-    model: PreTrainedModel, config: ModelConfig, settings: OptimizerSettings, share_out: Orthogonalize
+    model: PreTrainedModel,
+    config: ModelConfig,
+    settings: OptimizerSettings,
+    share_out: Orthogonalize,
+    splits: Mapping[str, Split],
 ) -> list[torch.optim.Optimizer]:
     factors = width_factors(config, settings.base_width)
     for_muon: dict[torch.Tensor, Role] = {}
@@ -125,7 +137,7 @@ def _ours(
     for name, parameter in model.named_parameters():
         role, factor = config.roles[name], factors[name].adamw_lr
         if role.kind == "matrix" and settings.name == "muon":
-            for_muon[parameter] = role
+            for_muon[parameter] = replace(role, split=splits.get(name))
             continue
         lr = settings.lr * factor * (settings.position_lr_fraction if role.kind == "positions" else 1)
         # torch multiplies the decay by the learning rate, and their product should be the same at any width.

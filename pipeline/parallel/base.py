@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from transformers import PreTrainedModel
 
+from pipeline.mesh import Cut
 from pipeline.model.config import ModelConfig
 from pipeline.model.forward import ForwardSettings, TrainingModel
 from pipeline.model.weights import Weights, fill, skeleton
@@ -39,10 +40,15 @@ class EngineSpec:
     micro_batch_size: int
     accumulation_steps: int
 
+    @property
+    def unsplit_pass(self) -> tuple[int, int]:
+        """The rows and length of a pass that one process could make alone in about the same memory."""
+        return max(1, self.micro_batch_size // self.parallelism.tensor), self.block_size // self.parallelism.sequence
+
 
 @dataclass(frozen=True)
 class Piece:
-    """Elements `start` to `stop` of a flattened parameter, which lie at `offset` in a tensor that the optimizer has."""
+    """Elements `start` to `stop` of a parameter's `cut`, which lie at `offset` in a tensor that the optimizer has."""
 
     parameter: str
     shape: torch.Size
@@ -50,6 +56,13 @@ class Piece:
     stop: int
     owner: torch.Tensor
     offset: int = 0
+    cut: Cut = field(default_factory=Cut)
+    is_copy: bool = False
+    """Whether tensor parallelism leaves it whole, and another process answers for it."""
+
+    def take(self, whole: torch.Tensor) -> torch.Tensor:
+        """The same elements of a tensor that is shaped like the whole parameter."""
+        return self.cut.take(whole.contiguous().flatten(), self.start, self.stop)
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         """The same elements of `owner`, or of a tensor shaped like it."""
@@ -96,11 +109,15 @@ class Engine(ABC):
             dist.all_reduce(tensor)
         return tensor
 
+    def once(self, tensor: torch.Tensor) -> torch.Tensor:
+        """For a sum over processes, in which only one of those that read the same blocks should count."""
+        return tensor if self.mesh.along("sequence", "tensor").is_main else torch.zeros_like(tensor)
+
     def gather(self, piece: Piece, part: torch.Tensor | None) -> torch.Tensor:
         """The whole tensor, given each process's `part` of it."""
         whole = torch.zeros(piece.shape.numel(), device=self.spec.device)
-        if self.replicas.is_main and part is not None:
-            whole[piece.start : piece.stop] = part
+        if self.replicas.is_main and part is not None and not piece.is_copy:
+            piece.cut.put(whole, part, piece.start)
         return self.sum(whole).view(piece.shape)
 
     @abstractmethod
@@ -122,14 +139,17 @@ class Engine(ABC):
 
     def parts_to_save(self) -> list[Part]:
         """What this process holds, or an equal share of it if others hold the same."""
-        tensors = [{WEIGHTS: piece.owner} | self._state(piece, elementwise=True) for piece in self.pieces]
-        sizes = [(piece.stop - piece.start) * len(kinds) for piece, kinds in zip(self.pieces, tensors, strict=True)]
+        pieces = [piece for piece in self.pieces if not piece.is_copy]
+        tensors = [{WEIGHTS: piece.owner} | self._state(piece, elementwise=True) for piece in pieces]
+        sizes = [(piece.stop - piece.start) * len(kinds) for piece, kinds in zip(pieces, tensors, strict=True)]
         mine, parts, before = self.replicas.share(sum(sizes)), [], 0
-        for piece, kinds, size in zip(self.pieces, tensors, sizes, strict=True):
+        for piece, kinds, size in zip(pieces, tensors, sizes, strict=True):
             first, last = (min(max(0, edge - before), size) // len(kinds) for edge in (mine.start, mine.stop))
             if first < last:
                 flat = {kind: piece.of(tensor)[first:last] for kind, tensor in kinds.items()}
-                parts.append(Part(piece.parameter, piece.shape, piece.start + first, piece.start + last, flat))
+                parts.append(
+                    Part(piece.parameter, piece.shape, piece.start + first, piece.start + last, flat, piece.cut)
+                )
             before += size
         return parts
 
@@ -148,9 +168,11 @@ class Engine(ABC):
             if piece.start == piece.stop:
                 continue
             if reader:
-                piece.of(piece.owner).copy_(reader.elements(WEIGHTS, piece.parameter, piece.start, piece.stop))
+                piece.of(piece.owner).copy_(
+                    reader.elements(WEIGHTS, piece.parameter, piece.start, piece.stop, piece.cut)
+                )
             elif callable(source):
-                piece.of(piece.owner).copy_(source(piece.parameter).flatten()[piece.start : piece.stop])
+                piece.of(piece.owner).copy_(piece.take(source(piece.parameter)))
         self.weights_changed()
 
     def load_optimizer(self, checkpoint: Checkpoint) -> None:
@@ -162,7 +184,10 @@ class Engine(ABC):
             state, kinds = states[piece.owner], reader.kinds(piece.parameter)
             for kind in (kind for kind in kinds if kind != WEIGHTS):
                 values = reader.elements(
-                    kind, piece.parameter, *((piece.start, piece.stop) if piece.start < piece.stop else (0, 1))
+                    kind,
+                    piece.parameter,
+                    *((piece.start, piece.stop) if piece.start < piece.stop else (0, 1)),
+                    cut=piece.cut,
                 )
                 if kind not in state:
                     state[kind] = torch.zeros_like(piece.owner, dtype=values.dtype, requires_grad=False)

@@ -1,4 +1,7 @@
-"""FSDP2, on torch's `fully_shard`: each process has some rows of every parameter, and gathers a layer at a time."""
+"""FSDP2, on torch's `fully_shard`: each process has some rows of every parameter, and gathers a layer at a time.
+
+Tensor and sequence parallelism run inside it. What it shards is then a process's tensor-parallel share.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,11 +14,13 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from pipeline.mesh import DIMENSIONS
+from pipeline.mesh import Cut
 from pipeline.model.anatomy import Role, layers
 from pipeline.model.forward import TrainingModel
 from pipeline.model.precision import accept_16_bit_weights
-from pipeline.model.weights import Weights, skeleton
+from pipeline.model.team import Team
+from pipeline.model.tensor_parallel import tensor_plan
+from pipeline.model.weights import Weights, parameter_shapes, skeleton
 from pipeline.optimizers.muon import orthogonalize_layers, working_dtype
 from pipeline.optimizers.optimizer import Optimizer
 from pipeline.parallel.base import Engine, EngineSpec, Piece, norm_of
@@ -25,14 +30,22 @@ from pipeline.runs.checkpoints.format import Checkpoint
 class FsdpEngine(Engine):
     def __init__(self, spec: EngineSpec, start: Weights | Checkpoint) -> None:
         super().__init__(spec, start)
-        self._shard = self.mesh.along("shard")
-        mesh = init_device_mesh(spec.device.type, self.mesh.sizes[:2], mesh_dim_names=DIMENSIONS[:2])
-        self._group = mesh.get_group("shard")
-        mesh = mesh if self.replicas.count > 1 else mesh["shard"]
+        self._shard = self.mesh.along("shard", "sequence")
+        sizes = {"replicate": self.mesh.replicate, "shard": self._shard.count}
+        sizes |= {"tensor": self.mesh.tensor} if self.mesh.tensor > 1 else {}
+        mesh = init_device_mesh(spec.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        self._group, sequence = mesh.get_group("shard"), None
+        self._tensor = Team(self.mesh.along("tensor"), mesh.get_group("tensor")) if "tensor" in sizes else None
+        if self.mesh.sequence > 1:
+            grid = init_device_mesh(spec.device.type, (self.mesh.data.count, *self.mesh.sizes[2:]))
+            sequence = Team(self.mesh.along("sequence"), grid.get_group(1))
+        mesh = mesh["replicate", "shard"] if self.replicas.count > 1 else mesh["shard"]
+        self._plan = tensor_plan(spec.config) if self._tensor else None
+        splits, place = self._plan.splits if self._plan else {}, self.mesh.along("tensor")
 
         stock = skeleton(spec.config.to_transformers())
-        self.optimizer = Optimizer(stock, spec.config, spec.optimizer, self._orthogonalize)
-        self.model = TrainingModel(stock, spec.config, spec.forward).train()
+        self.optimizer = Optimizer(stock, spec.config, spec.optimizer, self._orthogonalize, splits)
+        self.model = TrainingModel(stock, spec.config, spec.forward, sequence, self._tensor).train()
         # Layers are gathered in bf16, to which autocast would round their matrices anyway, and summed in fp32.
         gathered = torch.bfloat16 if spec.forward.dtype == torch.bfloat16 else None
         policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -54,11 +67,13 @@ class FsdpEngine(Engine):
 
         # The optimizer gets plain tensors, on which torch's fused kernels take no time to dispatch.
         self._sharded: dict[str, Any] = dict(stock.named_parameters())
-        self.pieces = []
+        self.pieces, shapes = [], parameter_shapes(spec.config)
         for name, parameter in self._sharded.items():
             local, row = parameter.to_local().detach(), parameter.shape[1:].numel()
             first = row * sum(self._rows(len(parameter))[: self._shard.rank])
-            self.pieces.append(Piece(name, parameter.shape, first, first + local.numel(), local))
+            cut = splits[name].cut(shapes[name], place) if name in splits else Cut()
+            is_copy = name not in splits and not place.is_main
+            self.pieces.append(Piece(name, shapes[name], first, first + local.numel(), local, 0, cut, is_copy))
         self.optimizer.move_to_shards({piece.parameter: piece.owner for piece in self.pieces}, "FSDP")
         self.load_weights(start)
 
@@ -71,10 +86,13 @@ class FsdpEngine(Engine):
         for piece in self.pieces:
             gradient = self._sharded[piece.parameter].grad
             piece.owner.grad = None if gradient is None else gradient.to_local()
-        trained = [p.grad for group in self.optimizer.groups for p in group["params"] if p.grad is not None]
-        square = norm_of(trained).double().square()
+        self._reduce_unsplit()
+        copies = {piece.owner for piece in self.pieces if piece.is_copy}
+        trained = [p for group in self.optimizer.groups for p in group["params"] if p.grad is not None]
+        counted = [p.grad for p in trained if p not in copies] or [torch.zeros(1, device=self.spec.device)]
+        square = norm_of(counted).double().square()
         dist.all_reduce(square, group=self._group)
-        return square.sqrt().float()
+        return (self._tensor.add_up(square) if self._tensor else square).sqrt().float()
 
     def optimizer_step(self) -> None:
         self.optimizer.step()
@@ -85,6 +103,17 @@ class FsdpEngine(Engine):
         for module in (self._wrapped, *self._layers):  # after a forward pass with no backward, some stay gathered
             module.reshard()
 
+    def _reduce_unsplit(self) -> None:
+        """Gradients that should be alike are averaged too, or a GPU's unordered sums would let the copies drift."""
+        if not (self._tensor and self._plan):
+            return
+        whole = {p.parameter: p.owner.grad for p in self.pieces if p.parameter not in self._plan.splits}
+        if gradients := {name: gradient for name, gradient in whole.items() if gradient is not None}:
+            flat = self._tensor.add_up(torch.cat([gradient.flatten() for gradient in gradients.values()]))
+            sums = flat.split([gradient.numel() for gradient in gradients.values()])
+            for (name, gradient), total in zip(gradients.items(), sums, strict=True):
+                torch.div(total.view_as(gradient), 1 if name in self._plan.summed else self.mesh.tensor, out=gradient)
+
     def _rows(self, rows: int) -> list[int]:
         """How many of a parameter's rows each process has."""
         each = -(-rows // self._shard.count)
@@ -93,8 +122,9 @@ class FsdpEngine(Engine):
     def _orthogonalize(self, stack: torch.Tensor, role: Role, shape: torch.Size) -> torch.Tensor:
         """Each process is sent all the rows of some layers, and sends the results back the same way."""
         if len(shape) == 3:  # experts are shared out whole
-            return orthogonalize_layers(stack, role) if len(stack) else stack
-        rows, ranks, columns = self._rows(shape[0]), range(self._shard.count), shape[1]
+            return self._orthogonalize_shares(stack, role, shape) if len(stack) else stack
+        height = shape[0] // self.mesh.tensor if role.split and role.split.dim == 0 else shape[0]
+        rows, ranks, columns = self._rows(height), range(self._shard.count), stack.shape[2]
         counts = [len(stack[replace(self._shard, rank=rank).share(len(stack))]) for rank in ranks]
         mine = counts[self._shard.rank]
         scattered, gathered = [count * stack.shape[1] for count in counts], [mine * count for count in rows]
@@ -103,8 +133,18 @@ class FsdpEngine(Engine):
         dist.all_to_all_single(received, stack.flatten(0, 1), gathered, scattered, group=self._group)
         parts = [part.view(mine, count, columns) for part, count in zip(received.split(gathered), rows, strict=True)]
         results = torch.cat(parts, dim=1)
-        results = orthogonalize_layers(results, role) if mine else results.to(working_dtype(stack.device))
+        results = self._orthogonalize_shares(results, role, shape) if mine else results.to(working_dtype(stack.device))
         sent = torch.cat([part.flatten(0, 1) for part in results.split(rows, dim=1)])
         returned = sent.new_empty(sum(scattered), columns)
         dist.all_to_all_single(returned, sent, scattered, gathered, group=self._group)
         return returned.view(stack.shape)
+
+    def _orthogonalize_shares(self, stack: torch.Tensor, role: Role, shape: torch.Size) -> torch.Tensor:
+        """The same among the processes that each have a tensor-parallel share of these matrices."""
+        if not (role.split and (team := self._tensor)):
+            return orthogonalize_layers(stack, role)
+        cut = role.split.cut(shape, team.place)
+        padded = torch.nn.functional.pad(stack, (0, 0, 0, 0, 0, -len(stack) % team.place.count))
+        whole = team.exchange(padded.view(len(padded), -1, cut.last - cut.first), split=0, gather=2)
+        results = orthogonalize_layers(whole.reshape(-1, *shape[-2:]), role).view(whole.shape)
+        return team.exchange(results, split=2, gather=0).reshape(padded.shape)[: len(stack)]

@@ -18,7 +18,9 @@ from pipeline.model.comparison import compare_with_stock, describe, fallbacks
 from pipeline.model.config import ModelConfig
 from pipeline.model.forward import DTYPES, ForwardSettings, TrainingModel, kernels
 from pipeline.model.probe import quietly
-from pipeline.model.weights import fill, initial_weights, parameter_shapes, skeleton
+from pipeline.model.splitting import check_splitting
+from pipeline.model.team import Team
+from pipeline.model.weights import fill, initial_weights, skeleton
 from pipeline.parallel import EngineSpec
 from pipeline.parallelism import Parallelism
 from pipeline.planning.memory import GPU_HEADROOM, evened, largest_useful_micro_batch, state_memory
@@ -49,6 +51,7 @@ def autotune(
 ) -> Tuned:
     """`conversations` don't see each other, and many of their tokens have no label."""
     train, block_size = recipe.train, recipe.data.block_size
+    check_splitting(config, parallelism.mesh, block_size)
     precision = _precision(train.precision, device)
     # By the whole run rather than what is left, so that a resumed run computes as it did before.
     flops = steps * train.batch_tokens * config.shape.flops_per_token(block_size) / parallelism.processes.count
@@ -106,9 +109,7 @@ def _verified(recipe: Recipe, wanted: EngineSpec) -> tuple[EngineSpec, dict[str,
         spec = _sized(recipe, spec, largest)
         try:
             if not problem:
-                comparison = compare_with_stock(
-                    spec.config, settings, spec.micro_batch_size, spec.block_size, spec.device
-                )
+                comparison = compare_with_stock(spec.config, settings, *spec.unsplit_pass, spec.device)
                 problem = None if comparison.agrees else str(comparison)
         except Exception as error:  # a compiler or a kernel may raise anything
             problem = describe_error(error)
@@ -173,7 +174,7 @@ def _largest_micro_batch(recipe: Recipe, spec: EngineSpec) -> int:
     blocks, shape, on_gpu = spec.parallelism.blocks_per_process(recipe), spec.config.shape, spec.device.type == "cuda"
     if recipe.train.micro_batch_size != "auto":
         return min(recipe.train.micro_batch_size, blocks)
-    useful = min(blocks, largest_useful_micro_batch(shape, spec.block_size, on_gpu))
+    useful = min(blocks, largest_useful_micro_batch(shape, spec.block_size // spec.parallelism.sequence, on_gpu))
     if not on_gpu:
         return useful
     bf16 = spec.forward.dtype == torch.bfloat16
@@ -213,7 +214,8 @@ def try_sizes(spec: EngineSpec, most: int, limit: Callable[[int], Any]) -> int:
     exists. It has the first layer of each kind in place of all the others, and so their activations but not weights.
     `limit(held_bytes)` is a context that leaves room for the engine, less what the stand-in already holds.
     """
-    shapes, device = parameter_shapes(spec.config), spec.device
+    mesh, device = spec.parallelism.mesh, spec.device
+    teams = [Team(place) if place.count > 1 else None for place in (mesh.along("sequence"), mesh.along("tensor"))]
     # Each size would be compiled anew, as would FlexAttention for masking, which keeps no more than SDPA does.
     settings = replace(spec.forward, compiled=False, compiled_loss=False, mask_documents=False)
     if spec.parallelism.zero_stage and settings.dtype == torch.bfloat16:  # its weights need no 16-bit copies either
@@ -223,13 +225,13 @@ def try_sizes(spec: EngineSpec, most: int, limit: Callable[[int], Any]) -> int:
         stock, kinds = skeleton(spec.config.to_transformers()), layer_kinds(spec.config.outline)
         for index, first in enumerate(map(kinds.index, kinds)):
             layers(stock)[index] = layers(stock)[first]
-        fill(stock, lambda name: torch.zeros(shapes[name], device=device))
-        model = TrainingModel(stock, spec.config, settings).train()
+        model = TrainingModel(stock, spec.config, settings, *teams).train()
+        fill(stock, lambda name: torch.zeros(stock.get_parameter(name).shape, device=device))
         blank = Batch.blank(rows, spec.block_size, device)
         model.predict(blank._replace(labels=blank.input_ids)).loss.backward()
 
     held = spec.config.shape.parameters - spec.config.shape.parameters_in_layers + spec.config.shape.layer_parameters
-    with limit(4 * held), kernels(device, settings), quietly():
+    with limit(4 * held // mesh.tensor), kernels(device, settings), quietly():
         return largest_that_fits(attempt, most)
 
 

@@ -176,6 +176,8 @@ class Callbacks:
         if not self._with_loss:
             return None
         total, real = hidden.new_zeros(()).float(), (batch.labels >= 0).any(dim=1)  # the rest are padding
+        if team := self.engine.model.sequence:  # all send its gradient back, even one that has only padding
+            total = (hidden := team.gather(hidden, 1))[:0].sum().float()
         for callback in self._with_loss.values() if (rows := int(real.sum())) else ():
             self.run._model = self.engine.model.model if callback.uses_model else None
             term = callback.extra_loss(self.run, type(batch)(*(tensor[real] for tensor in batch)), hidden[real])

@@ -30,6 +30,7 @@ def measuring(engine: Engine, loss_scale: float) -> Iterator[dict[str, dict[str,
     names = list(dict.fromkeys(groups.values()))
     squares = torch.zeros(len(_KINDS), len(names), device=engine.spec.device)
     mine = [piece for piece in engine.pieces[engine.replicas.rank :: engine.replicas.count] if piece.start < piece.stop]
+    mine = [piece for piece in mine if not piece.is_copy]
 
     def add(kind: str, parameter: str, values: torch.Tensor) -> None:
         squares[_KINDS.index(kind), names.index(groups[parameter])] += values.float().square().sum().to(squares.device)

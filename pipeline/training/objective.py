@@ -17,7 +17,7 @@ class Objective:
     def __init__(self, engine: Engine, callbacks: Callbacks, batches: Sequence[Batch], sources: int) -> None:
         self._engine, self._callbacks, self._sources = engine, callbacks, sources
         labelled = torch.cat([(batch.labels != IGNORED).sum(dim=1) for batch in batches])
-        self._tokens, blocks = engine.sum(torch.stack([labelled.sum(), labelled.count_nonzero()]))
+        self._tokens, blocks = engine.sum(engine.once(torch.stack([labelled.sum(), labelled.count_nonzero()])))
         tokens, blocks = self._tokens.clamp(min=1), blocks.clamp(min=1)
         self._counts = {"loss": tokens, "z_loss": tokens, "router_loss": blocks, "extra_loss": blocks}
         self._weights = {"loss": 1.0, "router_loss": engine.spec.config.router_loss_weight, "extra_loss": 1.0}
@@ -50,7 +50,8 @@ class Objective:
 
     def results(self, **flags: bool) -> dict[str, torch.Tensor]:
         """Each loss's mean, and how many processes raise each of `flags`, from one all-reduce."""
-        totals = self._totals | {name: self._totals["loss"].new_full((), raised) for name, raised in flags.items()}
+        totals = {name: self._engine.once(total) for name, total in self._totals.items()}
+        totals |= {name: self._totals["loss"].new_full((), raised) for name, raised in flags.items()}
         flat = self._engine.sum(torch.cat([total.flatten() for total in totals.values()]))
         parts = flat.split([total.numel() for total in totals.values()])
         results = {name: part.view_as(total) for (name, total), part in zip(totals.items(), parts, strict=True)}

@@ -19,6 +19,7 @@ from pipeline.evaluation.tasks import TaskScorer
 from pipeline.ingest.tasks import AnyTask
 from pipeline.model.forward import TrainingModel, kernels
 from pipeline.model.location import trained_context
+from pipeline.model.tensor_parallel import whole_output_layer
 from pipeline.parallel import Engine
 from pipeline.recipe import Recipe
 from pipeline.training.samples import choose_prompts, write_samples
@@ -51,7 +52,9 @@ class Validator:
     def run(self) -> dict[str, Any]:
         metrics = self._losses()
         if self._scorer:
-            metrics["tasks"] = self._scorer.score(self._predictor, lambda part: all_reduce(part.to(self._sum_device)))
+            metrics["tasks"] = self._scorer.score(
+                self._predictor, lambda part: all_reduce(self._engine.once(part).to(self._sum_device))
+            )
         return metrics
 
     def samples(self) -> list[dict[str, str]]:
@@ -71,7 +74,7 @@ class Validator:
             self._engine.model.autocast(device),
         ):
             self._heartbeat()
-            return self._engine.evaluate(lambda model, *inputs: function(model.model, *inputs), *tensors)
+            return self._engine.evaluate(_on_stock_model, function, *tensors)
 
     def _losses(self) -> dict[str, Any]:
         """The `val_*` metrics, or none if nothing is held out."""
@@ -105,7 +108,12 @@ class Validator:
         total, count, failed = sum_over_processes([math.fsum(map(float, sums)), sum(map(int, counts)), bool(failure)])
         if failed:
             raise failure or UnreadableTokens("Another process can't read its held-out tokens.")
-        return total / count
+        return total / count  # processes that read the same blocks add to both alike
+
+
+def _on_stock_model(model: TrainingModel, function: Callable[..., Any], *tensors: torch.Tensor) -> Any:
+    with whole_output_layer(model.model, model.tensor) if model.tensor else nullcontext():
+        return function(model.model, *tensors)
 
 
 def _summed_loss(model: TrainingModel, batch: Batch) -> torch.Tensor:

@@ -2,7 +2,8 @@
 
 `step-N/` holds a safetensors file from each process and `checkpoint.json`, which has the run's state and each file's
 size, checksum and tensors. A tensor is named `KIND/PARAMETER`, where the kind is `weights` or an optimizer's state.
-A file holds it whole, or else a range of its elements, flat. Format 1 had only whole tensors, and no `extra`.
+A file holds it whole, or else a range of its elements, flat. Under tensor parallelism that is a range of a `Cut`.
+Format 2 had no cuts, and format 1 had only whole tensors, and no `extra`.
 """
 
 import hashlib
@@ -21,6 +22,7 @@ from safetensors import safe_open
 
 from pipeline.console import say
 from pipeline.errors import UserError
+from pipeline.mesh import Cut
 from pipeline.processes import Processes
 from pipeline.runs.folder import RunFolder
 from pipeline.storage import read_versioned
@@ -28,10 +30,11 @@ from pipeline.storage import read_versioned
 if TYPE_CHECKING:
     import torch
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "checkpoint.json"
 WEIGHTS = "weights"
 BEST = ":best"
+_WHOLE = Cut()
 
 
 class Stored(BaseModel):
@@ -102,6 +105,7 @@ class Shard(Stored):
     """For each parameter that this file has only a part of: the first element, and one past the last."""
     shapes: dict[str, list[int]] = {}
     """Of the parameters whose first part is in this file."""
+    cuts: dict[str, Cut] = {}
 
 
 class Manifest(Stored):
@@ -195,18 +199,30 @@ class TensorReader:
             return self.elements(kind, parameter, 0, math.prod(shape := self._shapes[parameter])).view(shape)
         return self._stored(self._shards[parameter][kind][0], kind, parameter)
 
-    def elements(self, kind: str, parameter: str, start: int, stop: int) -> "torch.Tensor":
-        """A range of the flattened tensor. Only the files that overlap it are read."""
-        import torch
+    def elements(self, kind: str, parameter: str, start: int, stop: int, cut: Cut = _WHOLE) -> "torch.Tensor":
+        """A range of the flattened tensor, or of a cut of it. Only the files that overlap it are read."""
+        shards = self._shards[parameter][kind]
+        if alike := [shard for shard in shards if shard.cuts.get(parameter, _WHOLE) == cut]:
+            return self._range(kind, parameter, start, stop, [(shard, _WHOLE) for shard in alike])
+        first, stored = cut.place(start), [(shard, shard.cuts.get(parameter, _WHOLE)) for shard in shards]
+        return cut.take(self._range(kind, parameter, first, cut.place(stop - 1) + 1, stored), start, stop, first)
 
-        parts = {}
-        for shard in self._shards[parameter][kind]:
+    def _range(
+        self, kind: str, parameter: str, start: int, stop: int, shards: list[tuple[Shard, Cut]]
+    ) -> "torch.Tensor":
+        parts = []
+        for shard, cut in shards:
             first, last = shard.ranges.get(parameter, (0, stop))
-            if first < stop and start < last:
-                parts[first] = self._stored(shard, kind, parameter).flatten()[max(0, start - first) : stop - first]
-        if sum(map(len, parts.values())) != stop - start:
+            if (begin := max(first, cut.before(start))) < (end := min(last, cut.before(stop))):
+                parts.append((cut, begin, self._stored(shard, kind, parameter).flatten()[begin - first : end - first]))
+        if sum(len(values) for *_, values in parts) != stop - start:
             raise UserError(f"{self._folder} is not a checkpoint of this model: it lacks some of {kind}/{parameter}.")
-        return torch.cat([parts[first] for first in sorted(parts)]) if len(parts) > 1 else parts.popitem()[1]
+        if len(parts) == 1:
+            return parts[0][2]
+        whole = parts[0][2].new_empty(stop - start)
+        for cut, begin, values in parts:
+            cut.put(whole, values, begin, start)
+        return whole
 
     def _stored(self, shard: Shard, kind: str, parameter: str) -> "torch.Tensor":
         if shard.file not in self._open:

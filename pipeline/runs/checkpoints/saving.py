@@ -18,6 +18,7 @@ import torch
 from safetensors import SafetensorError
 
 from pipeline.errors import Diverged, RunFailed
+from pipeline.mesh import Cut
 from pipeline.processes import Processes
 from pipeline.recipe import CheckpointSettings
 from pipeline.runs.checkpoints import format as checkpoint
@@ -31,7 +32,7 @@ from pipeline.storage import sync, write_text
 
 @dataclass(frozen=True)
 class Part:
-    """A range of one parameter's elements, for this process to write."""
+    """A range of the elements in one parameter's `cut`, for this process to write."""
 
     parameter: str
     shape: torch.Size
@@ -39,6 +40,7 @@ class Part:
     stop: int
     tensors: dict[str, torch.Tensor]
     """Flat, by kind: the weights, and the optimizer's state for them."""
+    cut: Cut
 
     @property
     def is_whole(self) -> bool:
@@ -98,7 +100,10 @@ class Saver:
             checksum="",
             tensors=[*tensors],
             ranges={part.parameter: (part.start, part.stop) for part in parts if not part.is_whole},
-            shapes={part.parameter: [*part.shape] for part in parts if not part.is_whole and not part.start},
+            shapes={
+                part.parameter: [*part.shape] for part in parts if not part.is_whole and not part.cut.place(part.start)
+            },
+            cuts={part.parameter: part.cut for part in parts if part.cut != Cut()},
         )
         self._writing = self._thread.submit(self._write, tensors, shard, state, packed)
         if wait:

@@ -1,0 +1,161 @@
+"""Tensor and sequence parallelism, in real processes on gloo."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from pipeline import UserError
+from pipeline.mesh import Mesh
+from pipeline.model.anatomy import Split
+from pipeline.model.splitting import check_splitting
+from pipeline.processes import Processes
+from pipeline.runs.checkpoints.format import Checkpoint
+from pipeline.training import norms
+from tests.runs_for_tests import (
+    EXPERTS,
+    LLAMA,
+    UNREADABLE,
+    assert_same_curve,
+    curve,
+    events,
+    metrics,
+    model_config,
+    run_command,
+    train_here,
+    write_masked_rows,
+)
+
+TP, SP, BOTH = {"tp": 2}, {"sp": 2}, {"tp": 2, "sp": 2}
+CALLBACK = """
+import torch
+from pipeline import Callback
+
+class Own(Callback):
+    uses_model = False
+
+    def extra_loss(self, run, batch, hidden_states):
+        return 0.1 * (hidden_states[:, 1:] - hidden_states[:, :-1]).square().mean()
+
+class Watch(Callback):
+    def on_before_step(self, run):
+        run.log(seen=torch.cat([p.grad.flatten().cumsum(0)[::7] for p in run.model.parameters()]).abs().mean())
+"""
+
+
+def in_four_processes(*jobs):
+    environment = os.environ | {"PYTHONPATH": f"{Path(__file__).parents[2]}:{os.environ['PYTHONPATH']}"}
+    run_command([sys.executable, "-m", "tests.training.split_runs", json.dumps(jobs)], env=environment)
+
+
+@pytest.mark.slow
+def test_every_layout_trains_saves_and_resumes_as_one_process_does(project, monkeypatch):
+    monkeypatch.setattr(norms, "EVERY_STEPS", 3)
+    Path("own.py").write_text(CALLBACK)
+    rows = ({"context": f"the cat {n}", "choices": ["sat", "flew on"], "answer": n % 2} for n in range(9))
+    Path("task.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    short, muon = ["train.steps=4", "train.verify=false"], "optimizer.name=muon"
+    gemma = ["model.architecture=gemma2", "model.n_head=4", "model.n_kv_head=2", "model.mask_documents=true"]
+    gemma += ["model.config={sliding_window: 5, final_logit_softcapping: 2, attn_logit_softcapping: 0.5}"]
+    experts = [*EXPERTS, "model.n_head=4", *write_masked_rows(), "callbacks=[own:Own, own:Watch]"]
+    runs = {
+        "gpt2": ["train.steps=8", "model.n_head=4", muon, "eval.tasks=task.jsonl"],
+        "qwen3": [*short, *LLAMA, "model.architecture=qwen3", "model.tie_word_embeddings=false"],
+        "gemma": [*short, *gemma, "train.gradient_checkpointing=true", "train.z_loss=0.01", "train.batch_tokens=16"],
+        "experts": [*short, *experts, muon, "train.micro_batch_size=3"],
+    }
+    for name, overrides in runs.items():
+        train_here(f"run_dir={name}-alone", *overrides)
+    moved = ["run_dir=gpt2", *runs["gpt2"]]
+    train_here(*moved, "train.stop_at_step=1")
+    in_four_processes(
+        (TP, [*moved, "train.stop_at_step=2"]),
+        ({"tp": 4}, [*moved, "train.stop_at_step=3"]),
+        (BOTH, [*moved, UNREADABLE]),
+        (TP | {"dp_replicate": 2}, [*moved, "train.stop_at_step=6"]),
+        (SP, [*moved, "train.stop_at_step=7"]),
+        (BOTH, moved),
+        ({"sp": 4}, ["run_dir=qwen3", *runs["qwen3"], "train.stop_at_step=1"]),
+        (TP, ["run_dir=qwen3", *runs["qwen3"], "train.stop_at_step=3"]),
+        (BOTH, ["run_dir=gemma", *runs["gemma"]]),
+        (BOTH, ["run_dir=experts", *runs["experts"]]),
+        (BOTH, ["run_dir=bf16", *runs["qwen3"], "train.precision=bf16"]),
+    )
+    train_here("run_dir=qwen3", *runs["qwen3"])
+
+    assert [e["engine"] for e in events("start", "gpt2")] == ["single", "tp", "tp", "tp+sp", "tp", "sp", "tp+sp"]
+    for name in runs:
+        assert_same_curve(name, f"{name}-alone")
+        for kind, by_layer in metrics(f"{name}-alone")[2]["norms"].items():
+            assert metrics(name)[2]["norms"][kind] == pytest.approx(by_layer, rel=1e-3)
+        assert [e["text"] for e in events("sample", name)] == [e["text"] for e in events("sample", f"{name}-alone")]
+    keys = "router_loss", "z_loss", "extra_loss", "expert_load", "labelled_tokens", "seen"
+    for name in ("experts", "gemma"):
+        assert curve(name, keys) == pytest.approx(curve(f"{name}-alone", keys), abs=1e-4)
+    [scores], [expected] = (metrics(run)[-1]["tasks"].values() for run in ("gpt2", "gpt2-alone"))
+    assert scores == pytest.approx(expected, abs=1e-4)
+    assert curve("bf16", ["loss"]) == pytest.approx(curve("qwen3-alone", ["loss"]), rel=2**-7)
+    exported = [load_file(f"{run}/model/model.safetensors") for run in ("gemma", "gemma-alone")]
+    torch.testing.assert_close(*exported, atol=1e-4, rtol=0)
+    sizes = [shard.size_bytes for shard in Checkpoint(Path("gemma/checkpoints/step-4")).manifest.shards]
+    assert len(sizes) == 4 and max(sizes) < 1.1 * min(sizes)
+
+
+@pytest.mark.slow
+def test_check_passes_a_sound_layout_and_finds_a_fault_in_either_kind(project):
+    recipe = Path("recipe.yaml")
+    recipe.write_text(recipe.read_text().replace("n_head: 2", "n_head: 4"))
+    faults = {"gradients_of_one_process_only": TP, "gradients_that_are_not_sent_back": SP}
+    in_four_processes((BOTH, "no_fault"), *((layout, name) for name, layout in faults.items()))
+    for name in ("no_fault", *faults):
+        found = json.loads(Path(f"{name}.json").read_text())
+        failed = {check for check in ("one process", "same weights", "save and resume") if not found[check]["passed"]}
+        assert failed == ({"one process"} if name in faults else set()), found
+
+
+@given(st.data())
+def test_a_cut_names_the_elements_of_a_share(data):
+    shape, dim = torch.Size([6, 12, 6]), data.draw(st.integers(0, 2))
+    split, place = Split(dim, data.draw(st.integers(1, 2))), Processes(data.draw(st.integers(0, 1)), 2)
+    whole = torch.arange(shape.numel())
+    share, cut = split.share(whole.view(shape), place).flatten(), split.cut(shape, place)
+    start = data.draw(st.integers(0, len(share) - 1))
+    stop, offset = data.draw(st.integers(start, len(share))), data.draw(st.integers(0, int(share[start])))
+    assert torch.equal(cut.take(whole[offset:], start, stop, offset), share[start:stop])
+    assert cut.before(offset) == (share < offset).sum()
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "olmo2", "phi", "phi3", "mixtral", "qwen2_moe", "cohere"])
+def test_families_with_a_plan_can_be_split_both_ways(family):
+    check_splitting(model_config(architecture=family, n_head=4), Mesh(sequence=2, tensor=2), 16)
+
+
+@pytest.mark.parametrize(
+    ("settings", "mesh", "message"),
+    [
+        ({"architecture": "llama", "n_head": 4, "n_kv_head": 2}, Mesh(tensor=4), "tp_size to one of 1, 2."),
+        ({"n_head": 4}, Mesh(tensor=2, sequence=4), "sp_size to one of 1, 2."),
+        ({"n_head": 6, "n_embd": 48}, Mesh(sequence=3), "a block of 16 tokens.*one of 1, 2."),
+        ({"architecture": "opt"}, Mesh(tensor=2), "no base_model_tp_plan. Use fsdp.yaml"),
+        ({"architecture": "bloom"}, Mesh(sequence=2), "can't have sequence parallelism: tried"),
+        ({"attn_pdrop": 0.1}, Mesh(tensor=2), "attn_pdrop=0"),
+    ],
+)
+def test_what_cannot_be_split_is_refused_with_what_would_work(settings, mesh, message):
+    with pytest.raises(UserError, match=message):
+        check_splitting(model_config(**settings), mesh, 16)
+
+
+def test_a_plan_that_is_wrong_for_its_model_is_found_by_trying_it(monkeypatch):
+    """Values that are not split, beside queries that are."""
+    config = model_config(architecture="mistral")
+    plan = {key: style for key, style in config.outline.config.base_model_tp_plan.items() if "v_proj" not in key}
+    monkeypatch.setattr(config.family.config_class, "base_model_tp_plan", plan)
+    with pytest.raises(UserError, match="tried on a few tokens"):
+        check_splitting(config, Mesh(tensor=2), 16)
