@@ -150,6 +150,8 @@ OBEYED = {
     "fsdp_activation_checkpointing": (True, lambda launch, train: train.gradient_checkpointing),
     "parallelism_config_dp_replicate_size": (2, lambda launch, train: launch.shards == 2),
     "parallelism_config_dp_shard_size": (4, lambda launch, train: launch.shards == 4),
+    "parallelism_config_sp_size": (2, lambda launch, train: launch.mesh.sizes == (1, 2, 2, 1)),
+    "parallelism_config_tp_size": (4, lambda launch, train: launch.mesh.sizes == (1, 1, 1, 4)),
 }
 REFUSED = {
     "gradient_clipping": 3.0,
@@ -158,7 +160,7 @@ REFUSED = {
     "fsdp_offload_params": True,
     "fsdp_activation_checkpointing_offload": True,
     "fsdp_ignored_modules": "lm_head",
-    **{f"parallelism_config_{name}_size": 2 for name in ("dp_shard", "tp", "cp", "sp")},
+    **{f"parallelism_config_{name}_size": 2 for name in ("dp_shard", "cp")},
 }
 NO_CONCERN_OF_THE_RUN = {
     "it picks the engine": "distributed_type use_(deepspeed|fsdp|parallelism_config) multi_gpu .*_config",
