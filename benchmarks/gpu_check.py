@@ -53,9 +53,11 @@ def parts(rehearse: bool) -> dict[str, list[Step]]:
         "figures": [
             Step("check", ["-m", "pipeline", "check", *(small if rehearse else []), "--output", "out/check.json"], 170),
             Step("throughput", [*throughput, "ours", "Trainer, tuned"], 200),
-            Step("profile", [f"{scripts}/profile_step.py", row, "--output", "out"], 70),
-            Step("train", ["-m", "pipeline", *train], 120),
-            Step("eval", ["-m", "pipeline", "eval", "./run", str(held_out)], 30),
+            Step("profile", [f"{scripts}/profile_step.py", row, "--output", "out"], 80),
+        ],
+        "train": [
+            Step("train", ["-m", "pipeline", *train], 380),
+            Step("eval", ["-m", "pipeline", "eval", "./run", str(held_out)], 80),
         ],
         "tests": [Step("tests", [*PYTEST, "precision" if rehearse else "not check_passes"])],
         "engines": [Step("engines", [*PYTEST, engines, *(["--collect-only"] if rehearse else [])])],

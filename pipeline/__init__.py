@@ -1,4 +1,4 @@
-"""GPT-2 pretraining on the Hugging Face stack. See docs/python.md."""
+"""Language-model pretraining on the Hugging Face stack. See docs/python.md."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -57,9 +57,9 @@ def poisoned(passes, factor=float("nan")):
 
     predict, count = TrainingModel.predict, itertools.count(1)
 
-    def sometimes_nan(model, batch, *scale):
+    def sometimes_nan(model, batch, *scale, **options):
         spoiled = model.training and (batch.labels >= 0).any() and next(count) in passes
-        prediction = predict(model, batch, *scale)
+        prediction = predict(model, batch, *scale, **options)
         return replace(prediction, loss=prediction.loss * factor) if spoiled else prediction
 
     return TrainingModel, "predict", sometimes_nan

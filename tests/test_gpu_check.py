@@ -14,12 +14,12 @@ SCRIPT = Path(__file__).parents[1] / "benchmarks" / "gpu_check.py"
 GPU_CHECK = runpy.run_path(str(SCRIPT))
 EXPECTED = {
     "figures": {"check.json": '"passed": true', "throughput.log": "| Trainer, tuned |", "profile.txt": "aten::"},
+    "train": {"summary.json": '"fell_back": false', "eval.log": "erplexity"},
     "tests": {"tests.log": " passed"},
     "engines": {"engines.log": "test_check_passes_on_every_gpu"},
     "variants": {"variants.log": "| ours, flash attention |"},
     "memory": {"memory.log": "| single x 1 |"},
 }
-EXPECTED["figures"] |= {"summary.json": '"fell_back": false', "eval.log": "erplexity"}
 
 
 def archive(part):
@@ -53,5 +53,5 @@ def test_a_part_goes_on_after_a_step_fails_or_overruns_and_keeps_the_callers_pat
 def test_the_real_parts_name_recipes_that_load():
     from pipeline import load_recipe
 
-    [train] = [step.arguments for step in GPU_CHECK["parts"](False)["figures"] if step.name == "train"]
+    [train] = [step.arguments for step in GPU_CHECK["parts"](False)["train"] if step.name == "train"]
     assert load_recipe(train[3], train[4:]).batch_blocks == 64

@@ -14,7 +14,7 @@ from pipeline.processes import Processes
 _SECONDS_FOR_MAIN_TO_REPORT = 10
 
 app = typer.Typer(
-    help="Pretrain GPT-2 models, from raw text to a Hugging Face model and its perplexity.",
+    help="Pretrain language models, from raw text to a Hugging Face model and its perplexity.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -104,8 +104,9 @@ def _finished(result: "TrainResult") -> str:
     elif target:
         lines.append(f"It did not reach the target loss of {target['val_loss']:g}.")
     for name, loss in (sets := summary.get("validation", {})).items():
-        if loss["before"] and (len(sets) > 1 or loss["after"] > loss["before"]):
-            verdict = ", which is worse" * (loss["after"] > loss["before"])
+        is_worse = loss["before"] and round(loss["after"], 4) > round(loss["before"], 4)
+        if loss["before"] and (len(sets) > 1 or is_worse):
+            verdict = ", which is worse" if is_worse else ""
             lines.append(f"  {printable(name)}: loss {loss['before']:.4f} before, {loss['after']:.4f} after{verdict}")
     lines += [f"  {printable(name)}: {task_scores(scores)}" for name, scores in summary.get("tasks", {}).items()]
     if (verify := summary.get("verify")) and verify["fell_back"]:

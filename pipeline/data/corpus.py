@@ -74,8 +74,8 @@ class Corpus:
 
     @property
     def isolates_documents(self) -> bool:
-        """Whether the model must keep attention within documents, whatever `model.mask_documents` says."""
-        return any(each.train.is_masked for each in self.trained) or any(each.stream.is_masked for each in self.sets)
+        """Whether training must keep attention within documents, whatever `model.mask_documents` says."""
+        return any(each.train.is_masked for each in self.trained)
 
     def record(self) -> dict[str, Any]:
         """What finds this corpus in a copy of the cache without the raw files, and what later runs must know of it."""

@@ -167,7 +167,8 @@ class Request:
         if recorded and not self._is_here(wanted):
             return _Entry(wanted, gone=MissingFiles(f"The dataset of {wanted.name} is not on this machine."))
         try:
-            documents = [(as_documents(source, self.cache), source) for source in wanted.benchmarks]
+            are_tasks = self.data.decontaminate is None  # and so `eval.tasks`, whatever they look like
+            documents = [(as_documents(source, self.cache, are_tasks), source) for source in wanted.benchmarks]
             benchmarks = tuple(Input.find(found, self.cache) for found, given in documents if found == given)
             tasks = tuple(Input.find(found, self.cache) for found, given in documents if found != given)
             entry = _Entry(wanted, Input.find(wanted.source, self.cache), benchmarks, tasks)

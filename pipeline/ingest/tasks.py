@@ -100,9 +100,9 @@ def is_unfetched_task(benchmark: Source, cache: Cache) -> bool:
     return bool((task := _task_in(benchmark)) and not _path(task, cache).is_file())
 
 
-def as_documents(benchmark: Source, cache: Cache) -> Source:
+def as_documents(benchmark: Source, cache: Cache, is_task: bool = False) -> Source:
     """An entry of `data.decontaminate`, with a task replaced by a file of its `task_documents`."""
-    if not (task := _task_in(benchmark)):
+    if not (task := benchmark.files[0] if is_task and benchmark.files else _task_in(benchmark)):
         return benchmark
     if not _path(task, cache).is_file():
         check_tasks([task])

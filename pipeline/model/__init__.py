@@ -1,1 +1,1 @@
-"""Recipe -> a stock `GPT2LMHeadModel`, and how it is driven, counted, loaded and exported."""
+"""From a recipe to a stock transformers model, and how that is probed, counted, computed and loaded."""

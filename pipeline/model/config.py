@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.activations import ACT2FN
+from transformers.modeling_rope_utils import RopeParameters
 
 from pipeline.errors import UserError, describe_error
 from pipeline.model.anatomy import Role, Shape, layer_kinds, measure, roles
@@ -24,6 +25,7 @@ from pipeline.recipe.schema.model import CONFIG_KEYS, SHAPE_KEYS, TUNED_FAMILIES
 WINDOWS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
 # A recipe gives these whatever the family, and one that has no heads or no limit to its context passes them over.
 _OPTIONAL = ("n_head", "n_positions")
+_ROPE_KEYS = set(RopeParameters.__annotations__)
 
 
 @dataclass(frozen=True)
@@ -143,13 +145,18 @@ def build_config(
         sizes["n_positions"] = max(block_size, known.get("n_positions") or 0)
         config = config.changed(**sizes | given)
         config = config if base else _with_proportions(config, given)
-    config = replace(config, values=_merged(config.values, own))
+    before, config = config, replace(config, values=_merged(config.values, own))
+    for key in (key for key in SHAPE_KEYS if inherited and own and key != "rope_theta"):
+        if _canonical(now := config.settings.get(key)) != _canonical(was := before.settings.get(key)):
+            raise UserError(f"model.config makes {key} {now}, but the weights to go on from have {was}. Leave it out.")
     if (head_dim := config.values.get("head_dim") or 0) % 2 and family.field("rope_theta"):
         raise UserError(f"model: heads are {head_dim} wide, and rotary positions need an even width.")
     if (activation := config.settings.get("activation_function")) == "gelu_new":
         config = config.changed(activation_function=_canonical(activation))
     if "activation_function" in given and activation not in ACT2FN:
         raise UserError(f"model.activation_function {activation!r} is not one of {', '.join(ACT2FN)}.")
+    if 0 < (positions := config.settings.get("n_positions") or 0) < block_size:
+        raise UserError(f"model.config leaves {positions} positions, and data.block_size is {block_size}.")
     if not inherited and (size := config.settings.get("vocab_size", vocab_size)) < vocab_size:
         raise UserError(f"model.vocab_size is {size}, but the tokenizer has {vocab_size} tokens. Leave it out.")
     return config
@@ -182,7 +189,7 @@ def _shared_keys(settings: ModelSettings, family: Family) -> dict[str, Any]:
     """Those that have a value and apply."""
     given = {}
     for key, value in settings.model_dump(include=set(CONFIG_KEYS), exclude_none=True).items():
-        field, is_default = family.field(key), value == ModelSettings.model_fields[key].default
+        field, is_default = family.field(key), value in (ModelSettings.model_fields[key].default, "silu")
         own = next((name for name in settings.config if family.canonical(name) == field != "rope_parameters"), None)
         if not field and key in ("n_layer", "n_embd"):
             raise UserError(
@@ -204,6 +211,11 @@ def _own_keys(settings: ModelSettings, config: ModelConfig) -> dict[str, Any]:
         meant = "model.rope_theta" if name == "rope_theta" else near_miss(name, known)
         hint = f"Did you mean {meant}?" if meant else f"See {family.config_class.__name__} for those that it has."
         raise UserError(f"model.config.{name} is not a key of {family.model_type}'s config. {hint}")
+    rope = settings.config.get("rope_parameters")
+    groups = [each for each in (rope, *rope.values()) if isinstance(each, dict)] if isinstance(rope, dict) else []
+    for name in {name for each in groups for name, value in each.items() if not isinstance(value, dict)} - _ROPE_KEYS:
+        if meant := near_miss(name, _ROPE_KEYS):  # some families have keys of their own there
+            raise UserError(f"model.config.rope_parameters has no {name}. Did you mean {meant}?")
     own = {family.canonical(name): value for name, value in settings.config.items()}
     return {
         name: float(value) if type(value) is int and family.takes_only_floats(name) else value

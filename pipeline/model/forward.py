@@ -80,8 +80,6 @@ class TrainingModel(torch.nn.Module):
         super().__init__()
         self.model: PreTrainedModel = matmul.speed_up(model, always=settings.sharded_weights)
         self.settings, self.abilities = settings, probe(config)
-        if settings.mask_documents and not self.abilities.isolates_documents:
-            raise UserError(f"These documents must not see each other, and in a {config.family.model_type} they do.")
         self.sequence, self.tensor = sequence, tensor
         self._vocabulary = VocabularyShare(tensor, config.shape.vocab_size) if tensor else None
         if tensor:
@@ -107,17 +105,20 @@ class TrainingModel(torch.nn.Module):
             model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
             model.disable_input_require_grads()
         for module in self._compiled_modules() if settings.compiled else ():
-            module.compile(dynamic=False)
+            _compile(module)
 
     def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function(self, *arguments)`. Whatever uses the weights goes through here, since engines hook this call."""
         return function(self, *arguments)
 
-    def predict(self, batch: Batch, gradient_scale: float = 1.0) -> Prediction:
-        """`gradient_scale` is about what the caller will multiply the loss by."""
+    def predict(self, batch: Batch, gradient_scale: float = 1.0, isolated: bool = False) -> Prediction:
+        """`gradient_scale` is about what the caller will multiply the loss by.
+
+        `isolated` keeps these documents apart even if training doesn't, as for held-out conversations.
+        """
         settings, layer, head = self.settings, self.abilities.output_layer, self.model.get_output_embeddings()
         labels = self.sequence.share(batch.labels, 1) if self.sequence else batch.labels
-        with self.autocast(batch.input_ids.device), self._inputs(batch) as inputs:
+        with self.autocast(batch.input_ids.device), self._inputs(batch, isolated or settings.mask_documents) as inputs:
             if layer and (settings.fused or self.tensor):
                 hidden = self.model.base_model(**inputs)[0]
                 states = self.tensor.fork(hidden) if self.tensor else hidden
@@ -163,16 +164,18 @@ class TrainingModel(torch.nn.Module):
         return torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False)
 
     @contextmanager
-    def _inputs(self, batch: Batch) -> Iterator[dict[str, Any]]:
+    def _inputs(self, batch: Batch, isolated: bool) -> Iterator[dict[str, Any]]:
         settings, device = self.settings, batch.input_ids.device
+        if isolated and not self.abilities.isolates_documents:
+            raise UserError(f"Conversations must not see each other, and in a {self.model.config.model_type} they do.")
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if not self.abilities.our_attention:
-            yield inputs | ({"position_ids": batch.positions} if settings.mask_documents else {})
+            yield inputs | ({"position_ids": batch.positions} if isolated else {})
             return
         tuned, places = settings.tuned_kernels and settings.fused, torch.arange(batch.labels.shape[1], device=device)
         rows = attention.Rows(
-            batch.positions if settings.mask_documents else places.expand_as(batch.labels),
-            isolated=settings.mask_documents,
+            batch.positions if isolated else places.expand_as(batch.labels),
+            isolated=isolated,
             flex=tuned and attention.can_flex(device, self._head_dim, self._attention_dropout),
             varlen=tuned and device.type == "cuda" and self._head_dim % 8 == 0,
             capped=bool(getattr(self.model.config, "attn_logit_softcapping", None)),
@@ -181,7 +184,7 @@ class TrainingModel(torch.nn.Module):
         inputs["input_ids"], one_row = rows.share(batch.input_ids), rows.share(places[None])
         with rows.described() as described:
             # One row of positions serves all, which spares looking each up, and summing their gradients.
-            yield inputs | described | ({} if settings.mask_documents else {"position_ids": one_row})
+            yield inputs | described | ({} if isolated else {"position_ids": one_row})
 
     def _compiled_modules(self) -> list[torch.nn.Module]:
         """One graph serves all layers of a kind, so that compiling takes no longer for a deep model."""
@@ -190,6 +193,14 @@ class TrainingModel(torch.nn.Module):
             return [body]
         around = (child for child in body.children() if child is not stack and any(True for _ in child.parameters()))
         return [*stack, *(child for child in around if stack not in child.modules())]
+
+
+def _compile(module: torch.nn.Module) -> None:
+    """torch 2.13's `Module.compile` does nothing for its own modules, such as an embedding or a layer norm."""
+    if type(module).forward.__module__.startswith("torch."):
+        module._compiled_call_impl = torch.compile(lambda *inputs: module._call_impl(*inputs), dynamic=False)
+    else:
+        module.compile(dynamic=False)
 
 
 def _with_bias(
@@ -222,6 +233,9 @@ def kernels(device: torch.device, settings: ForwardSettings) -> Iterator[None]:
             # Past its recompile limit torch runs eager without a word, and earlier runs in this process count too.
             # `optimize_ddp` cuts graphs at DDP's buckets to let reductions overlap. Ours end with each layer as it is.
             stack.enter_context(torch._dynamo.config.patch(recompile_limit=256, optimize_ddp=False))
+        if settings.compiled and settings.gradient_checkpointing:
+            # transformers checkpoints inside a layer, where noting a router's output would leave all of it uncompiled.
+            stack.enter_context(torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True))
         if not settings.tuned_kernels:
             stack.callback(setattr, matmul, "ONEDNN", matmul.ONEDNN)
             matmul.ONEDNN = False

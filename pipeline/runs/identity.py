@@ -7,6 +7,7 @@ from typing import Any
 from pipeline.errors import UserError
 from pipeline.ingest.files import would_match
 from pipeline.recipe import Decides, Recipe, Source
+from pipeline.recipe.schema.model import CONFIG_KEYS
 from pipeline.runs.folder import RunFolder
 
 Identity = dict[str, Any]
@@ -27,6 +28,7 @@ _BEFORE_THE_KEY: Identity = {
     "optimizer.base_width": None,
     "optimizer.branch_ramp_steps": 0,
 }
+_OF_A_CONFIG = ("architecture", *CONFIG_KEYS)
 
 
 def settings_identity(recipe: Recipe, steps_before: int = 0, tokens_before: int = 0) -> Identity:
@@ -35,7 +37,9 @@ def settings_identity(recipe: Recipe, steps_before: int = 0, tokens_before: int 
     if recipe.model.init_from:  # which decides the shape, and the first weights
         inherited = {*recipe.model.marked(Decides.MODEL), "init", "initializer_range"} - {"config"}
         identity = {key: value for key, value in identity.items() if key.removeprefix("model.") not in inherited}
-    elif not recipe.model.config_from:
+    elif recipe.model.config_from:  # which decides what the recipe leaves open
+        identity = {k: v for k, v in identity.items() if v is not None or k.removeprefix("model.") not in _OF_A_CONFIG}
+    else:
         identity["model.n_positions"] = recipe.model.n_positions or recipe.data.block_size
     return identity | {"train.steps": recipe.train.total_steps(steps_before, tokens_before)}
 
@@ -47,7 +51,7 @@ def with_old_values(identity: Mapping[str, Any]) -> Identity:
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """In words. `new` may be only a part of an identity."""
-    if ":" in old.get("model.architecture", "") and "model.config" not in old:
+    if ":" in (old.get("model.architecture") or "") and "model.config" not in old:
         # A class described this model, and its recipe may have been upgraded. Its stored config is compared instead.
         kept = ("model.init_from", "model.mask_documents", "model.attn_pdrop")
         new = {key: value for key, value in new.items() if key in kept or not key.startswith("model.")}

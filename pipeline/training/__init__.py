@@ -1,1 +1,1 @@
-"""Training. `run.py` sets a run up, `loop.py` is the algorithm, and only `engine/` knows how it is distributed."""
+"""Training. `train.py` tells the whole story, `setup.py` builds a trainer, and `trainer.py` is the loop."""

@@ -130,12 +130,16 @@ def _check_tokenizer(recipe: Recipe, name: str, config: dict[str, Any]) -> None:
         )
 
     def another(reason: str, remedy: str = "") -> UserError:
-        remedy = remedy or ("Leave data.tokenizer out" if own else "Save the model's own tokenizer in that folder")
+        remedy = remedy or (
+            "Leave data.tokenizer out, or make it null" if own else "Save the model's own tokenizer in that folder"
+        )
         return UserError(f"data.tokenizer is not the tokenizer of model.init_from {name}: {reason}. {remedy}.")
 
     if not isinstance(data.tokenizer, str):
         raise another("it would be trained anew")
     given = named_tokenizer(data.tokenizer, data.cache_dir, data.start_token)
+    if own and given.departure_from(own) and not recipe_tokenizer(recipe).departure_from(own):
+        given = recipe_tokenizer(recipe)  # the model already has the template's tokens
     if own and (reason := given.departure_from(own)):
         raise another(reason)
     if own and (given.start_token, given.end_token) != (own.start_token, own.end_token):

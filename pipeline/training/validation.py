@@ -70,7 +70,9 @@ class Validator:
         settings, device = self._engine.spec.forward, self._engine.spec.device
         with (
             torch.compiler.set_stance("force_eager") if settings.compiled else nullcontext(),
-            kernels(device, replace(settings, tuned_kernels=False)) if device.type == "cuda" else nullcontext(),
+            kernels(device, replace(settings, tuned_kernels=False, cudnn_attention=False))
+            if device.type == "cuda"
+            else nullcontext(),
             self._engine.model.autocast(device),
         ):
             self._heartbeat()
@@ -102,7 +104,7 @@ class Validator:
                 batch, failure = None, error
             # A process that can't read still makes its passes, since the others are waiting for it.
             batch = batch or Batch.blank(loader.micro_batch_size, loader.block_size, loader.device)
-            sums.append(self._engine.evaluate(_summed_loss, batch))
+            sums.append(self._engine.evaluate(_summed_loss, batch, self._scoring.streams[name].is_masked))
             counts.append((batch.labels != IGNORED).sum())
             self._heartbeat()
         total, count, failed = sum_over_processes([math.fsum(map(float, sums)), sum(map(int, counts)), bool(failure)])
@@ -116,5 +118,5 @@ def _on_stock_model(model: TrainingModel, function: Callable[..., Any], *tensors
         return function(model.model, *tensors)
 
 
-def _summed_loss(model: TrainingModel, batch: Batch) -> torch.Tensor:
-    return model.predict(batch).loss
+def _summed_loss(model: TrainingModel, batch: Batch, isolated: bool) -> torch.Tensor:
+    return model.predict(batch, isolated=isolated).loss

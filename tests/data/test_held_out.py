@@ -148,6 +148,14 @@ def test_text_that_overlaps_the_tasks_is_dropped_unless_told_otherwise():
     assert texts_in(corpus_of(*overrides, "data.decontaminate=[]").trained[0].train.path) == texts
 
 
+def test_a_short_last_word_example_is_dropped_too():
+    texts = ["The tailor counts the ribbons all day.", "Then the baker mends the baskets. And rests."]
+    write("texts.jsonl", "\n".join(json.dumps({"text": text}) for text in texts).encode())
+    write("words.jsonl", b'{"text": "The baker mends the baskets."}')
+    corpus = corpus_of("data.sources=texts.jsonl", "data.validation=0", "eval.tasks=words.jsonl")
+    assert texts_in(corpus.trained[0].train.path) == texts[:1]
+
+
 def test_a_run_that_gains_a_task_keeps_its_tokens_and_says_so(capsys):
     write_quiz()
     train_here("data.sources=texts.jsonl", *BRIEFLY, "train.stop_at_step=1")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,12 @@ from pipeline.cluster.plan import make_plan
 from pipeline.data import ShiftCollator
 from pipeline.data.corpus import prepare
 from pipeline.model.comparison import compare_with_stock
+from pipeline.model.config import build_config
 from pipeline.model.forward import ForwardSettings, TrainingModel
 from pipeline.model.probe import probe
 from pipeline.model.weights import fill, initial_weights, skeleton
 from pipeline.optimizers.width import scaled_weights
+from pipeline.recipe import ModelSettings
 from tests.runs_for_tests import batch_of, events, model_config, train_here
 
 WINDOW = {"sliding_window": 5}
@@ -120,6 +123,15 @@ def test_a_rotary_base_reaches_every_kind_of_layer_that_shared_one(family, in_wi
     assert (rope["full_attention"]["rope_theta"], rope["sliding_attention"]["rope_theta"]) == (777, in_windows)
 
 
+def test_a_key_of_the_config_wins_over_our_default_but_may_not_contradict_inherited_weights():
+    config = model_config(architecture="llama", config={"hidden_act": "gelu"}, tie_word_embeddings=False)
+    assert config.settings["activation_function"] == "gelu"
+    inherited = config.to_transformers().to_dict()
+    for change in ({"tie_word_embeddings": True}, {"num_hidden_layers": 1}, {"hidden_act": "relu"}):
+        with pytest.raises(UserError, match="but the weights to go on from have"):
+            build_config(ModelSettings(init_from="published", config=change), 16, 50, 0, inherited)
+
+
 def test_width_scaling_halves_the_gain_of_gemmas_final_norm_which_is_one_plus_its_weight():
     config = config_of("gemma2")
     assert scaled_weights(initial_weights(config, 0), config, base_width=16)("model.norm.weight").eq(-0.5).all()
@@ -149,7 +161,11 @@ def test_published_sizes_are_counted_without_their_memory(project):
 
 def test_config_from_takes_a_whole_config_and_shared_keys_cut_it_down(project):
     MistralConfig(sliding_window=7, head_dim=6, vocab_size=300, rms_norm_eps=0.01).save_pretrained("published")
-    train_here("model={config_from: published, n_inner: 24, n_kv_head: 1}", "train.steps=1")
+    model = "model={config_from: published, n_inner: 24, n_kv_head: 1}"
+    train_here(model, "train.steps=2", "train.stop_at_step=1")
+    shutil.rmtree("published")  # the run has its own copy
+    train_here(model, "train.steps=2")
+    assert train_here(model, "train.steps=3", "train.branch_from=run", "run_dir=branch").step == 3
     config = AutoConfig.from_pretrained("run/model")
     assert (config.model_type, config.sliding_window, config.head_dim, config.rms_norm_eps) == ("mistral", 7, 6, 0.01)
     assert (config.num_hidden_layers, config.hidden_size, config.vocab_size, config.eos_token_id) == (2, 32, 300, 256)
@@ -158,6 +174,8 @@ def test_config_from_takes_a_whole_config_and_shared_keys_cut_it_down(project):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
+        ("{config: {n_positions: 8}}", "leaves 8 positions, and data.block_size is 16"),
+        ("{architecture: llama, config: {rope_parameters: {rope_thetaa: 5}}}", "Did you mean rope_theta"),
         ("{architecture: t5}", "t5 is not a causal language model"),
         ("{architecture: bert, config: {is_decoder: false}}", "sees later tokens"),
         ("{architecture: mamba, mask_documents: true}", "needs documents not to see each other"),

@@ -2,6 +2,7 @@ from copy import deepcopy
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM
@@ -95,6 +96,21 @@ def test_layers_that_differ_in_attention_scale_compile_once():
     tokens = torch.randint(50, (2, 16))
     torch.testing.assert_close(ours.model.lm_head(hidden_states(ours, tokens)), stock(tokens).logits)
     assert counters["stats"]["unique_graphs"] == 1 + 3  # the two embeddings and the final norm
+
+
+@pytest.mark.parametrize(
+    ("changes", "graphs"), [({}, 4), (LLAMA, 3), ({"architecture": "olmoe", "config": {"num_experts": 8}}, 3)], ids=str
+)
+def test_embeddings_layers_and_the_final_norm_are_each_one_graph_even_when_checkpointed(changes, graphs, monkeypatch):
+    torch.compiler.reset()
+    counters.clear()
+    counter, compile_ = CompileCounter(), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=counter, **options))
+    _, ours = stock_and_ours(settings := ForwardSettings(compiled=True, gradient_checkpointing=True), **changes)
+    tokens = torch.randint(50, (2, 16))
+    with kernels(CPU, settings):
+        summed_loss(ours.train(), tokens, tokens).backward()
+    assert counter.frame_count == graphs and not counters["graph_break"]
 
 
 @ARCHITECTURES

@@ -27,11 +27,12 @@ def write_chats(name: str, pairs) -> None:
     Path(name).write_text("".join(json.dumps({"prompt": q, "completion": a}) + "\n" for q, a in pairs))
 
 
-def test_validation_is_the_loss_of_the_answers_with_each_conversation_alone():
+@pytest.mark.parametrize("sources", [MIXTURE, "data.sources=corpus.txt"])
+def test_validation_is_the_loss_of_the_answers_with_each_conversation_alone(sources):
     write_chats("chats.jsonl", PAIRS[:30])
     write_chats("held.jsonl", PAIRS[30:])
     validation = "data.validation=[{files: held.jsonl, format: chat}]"
-    train_here(*CHAT, MIXTURE, validation, "train.steps=2", "train.micro_batch_size=3", "model.initializer_range=0.3")
+    train_here(*CHAT, sources, validation, "train.steps=2", "train.micro_batch_size=3", "model.initializer_range=0.3")
     model, tokenizer = AutoModelForCausalLM.from_pretrained("run/model"), AutoTokenizer.from_pretrained("run/model")
     losses = []
     for question, answer in PAIRS[30:]:

@@ -186,6 +186,14 @@ def test_a_run_is_continued_with_its_own_tokenizer(name):
     assert_same_model("published", "next/model")
 
 
+@pytest.mark.parametrize("tokenizer", ["bytes", "null"])
+def test_a_chat_run_is_continued_with_the_recipe_that_made_it(tokenizer):
+    chat = "data.chat_template=chatml", "train.steps=1"
+    train_here(*chat, "data.tokenizer=bytes", "model={n_layer: 1, n_head: 2, n_embd: 8}", "run_dir=first")
+    train_here(*chat, f"data.tokenizer={tokenizer}", "model.init_from=first")
+    assert Path("run/model/tokenizer.json").read_text() == Path("first/model/tokenizer.json").read_text()
+
+
 @pytest.mark.parametrize("recorded", [True, False], ids=["now", "by an earlier release"])
 def test_the_context_is_the_one_that_was_trained(recorded):
     Path("recipe.yaml").write_text(RECIPE)

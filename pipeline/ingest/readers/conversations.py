@@ -57,6 +57,8 @@ def _message(turn: Any) -> dict[str, str]:
         raise ValueError(f"the role {role!r} is unknown. Use system, user or assistant")
     if turn.get("tool_calls"):
         raise ValueError("a message has tool_calls. Write them out in its content")
+    if known == "assistant" and (turn.get("weight") not in (None, 1) or False in map(turn.get, ("train", "training"))):
+        raise ValueError("an answer is marked as not to be trained on, and every answer is. Cut the row before it")
     if isinstance(content, list) and all(
         isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
     ):
@@ -75,5 +77,7 @@ def _require_answers(messages: list[dict[str, str]]) -> None:
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if not answers or not all(messages[index]["content"].strip() for index in answers):
         raise ValueError("the conversation has no answer, or an empty one, so there is nothing to learn from it")
-    if not any(message["content"].strip() for message in messages[: answers[0]]):
+    if not any(message["role"] == "user" for message in messages[: answers[0]]):
         raise ValueError("the conversation begins with an answer, whose question is missing")
+    if any(message["role"] == "user" and not message["content"].strip() for message in messages[: answers[-1]]):
+        raise ValueError("a user's message is empty or has no content, so an answer's question is missing")

@@ -60,7 +60,7 @@ class Recipe(Settings):
     @classmethod
     def _fill_in(cls, values: Any) -> Any:
         match values := _with_blanks_empty(cls, values):
-            case {"model": {"init_from": str() | Path() as name}, "data": dict(data)} if "tokenizer" not in data:
+            case {"model": {"init_from": str() | Path() as name}, "data": dict(data)} if data.get("tokenizer") is None:
                 return values | {"data": data | {"tokenizer": tokenizer_of(str(name))}}
         return values
 
