@@ -27,14 +27,14 @@ from torch.utils._pytree import tree_leaves
 
 from pipeline.data.loader import Batch
 from pipeline.model.forward import DTYPES, ForwardSettings
-from pipeline.model.loss import WholeHead, loss_chunk_tokens
+from pipeline.model.loss import WholeHead, loss_chunk_tokens, next_token_loss
+from pipeline.model.probe import probe
 from pipeline.model.weights import parameter_shapes
 from pipeline.parallel import EngineSpec, build_engine, fsdp, zero
-from pipeline.parallelism import Parallelism
+from pipeline.parallelism import Parallelism, find_launch
 from pipeline.planning.inputs import planned_config
 from pipeline.processes import Processes
 from pipeline.recipe import Recipe
-from pipeline.recipe.shipped import LAUNCH
 
 GPUS_PER_NODE = 8
 # For each of torch's collectives: which argument is the whole tensor, and how often a ring sends that round.
@@ -135,8 +135,8 @@ def count(build: Callable[[], Callable[[], None]], steps: int = 2) -> Counts:
         patch("torch.chunk", _chunk),
         # The choices that are made on a GPU.
         patch("pipeline.model.matmul.ONEDNN", False),
-        patch("pipeline.model.forward.choose_head", lambda _, dtype, *__: WholeHead(dtype, multiple=128)),
-        patch("pipeline.model.loss.loss_chunk_tokens", lambda vocabulary, _: loss_chunk_tokens(vocabulary, True)),
+        patch("pipeline.model.forward.choose_head", lambda _, dtype, *rest: WholeHead(dtype, 1, 128, share=rest[-1])),
+        patch("pipeline.model.forward.next_token_loss", _loss_as_on_a_gpu),
     ):
         step = build()
         for _ in range(steps):
@@ -144,6 +144,10 @@ def count(build: Callable[[], Callable[[], None]], steps: int = 2) -> Counts:
             meter.peak, meter.sent = meter.live, Counter()
             step()
         return Counts(meter.peak, meter.live, meter.sent, meter.exposed)
+
+
+def _loss_as_on_a_gpu(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, head: Any, *_: Any, **__: Any):
+    return next_token_loss(hidden, weight, labels, head, loss_chunk_tokens(len(weight), on_gpu=True))
 
 
 def _chunk(tensor: torch.Tensor, chunks: int, dim: int = 0) -> list[torch.Tensor]:
@@ -157,13 +161,17 @@ def _swap(one: torch.Tensor, other: torch.Tensor) -> None:
     """`torch.utils.swap_tensors`, which would refuse fake tensors for the weak references that they have."""
     one.__class__, other.__class__ = other.__class__, one.__class__
     one.__dict__, other.__dict__ = other.__dict__, one.__dict__
+    for slot in DTensor.__slots__ if isinstance(one, DTensor) else ():
+        ours, theirs = getattr(one, slot), getattr(other, slot)
+        setattr(one, slot, theirs)
+        setattr(other, slot, ours)
     torch._C._swap_tensor_impl(one, other)
 
 
 def engine_spec(recipe: Recipe, launch: str) -> EngineSpec:
     """For a recipe that gives its precision and micro-batch."""
     processes = Processes(0, dist.get_world_size(), min(GPUS_PER_NODE, dist.get_world_size()))
-    parallelism, train = Parallelism.from_launch_file(LAUNCH / f"{launch}.yaml", processes), recipe.train
+    parallelism, train = Parallelism.from_launch_file(find_launch(launch), processes), recipe.train
     forward = ForwardSettings(
         DTYPES[train.precision], False, train.gradient_checkpointing, sharded_weights=parallelism.shards_weights
     )
@@ -178,6 +186,7 @@ def engine_spec(recipe: Recipe, launch: str) -> EngineSpec:
 def count_engine(recipe: Recipe, launch: str) -> Counts:
     spec = engine_spec(recipe, launch)
     shapes = parameter_shapes(spec.config)
+    probe(spec.config)  # which needs real tensors, and remembers
 
     def build() -> Callable[[], None]:
         engine = build_engine(spec, lambda name: torch.empty(shapes[name]))

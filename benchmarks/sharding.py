@@ -8,6 +8,7 @@ transformers' own model and loss, fused AdamW, and DeepSpeed's defaults but for 
 """
 
 import argparse
+import math
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -20,6 +21,7 @@ from transformers.initialization import no_init_weights
 from pipeline import Recipe, load_recipe
 from pipeline.cluster.plan import make_plan
 from pipeline.parallel.zero import deepspeed
+from pipeline.parallelism import layout_sizes
 
 
 def count_stock(recipe: Recipe, launch: str) -> Counts:
@@ -95,7 +97,11 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--recipe", default="gpt-6.7b")
     parser.add_argument("--micro-batches", type=int, help="in a step: 2 beside stock, and 1 beside plan")
-    parser.add_argument("--launch", nargs="+", help="NAME or NAME:PROCESSES. ZeRO's work here grows with the number")
+    parser.add_argument(
+        "--launch",
+        nargs="+",
+        help="NAME or NAME:PROCESSES, as fsdp:64 or tp=8:64. ZeRO's work here grows with the number",
+    )
     options = parser.parse_intermixed_args()
     compare, processes, micro_batches, launches = {
         "stock": (beside_stock, 8, 2, ["zero1", "zero2", "zero3"]),
@@ -106,7 +112,8 @@ def main() -> None:
     jobs = []
     for launch, _, given in (word.partition(":") for word in options.launch or launches):
         size = int(given or processes)
-        blocks = size * (options.micro_batches or micro_batches) * int(recipe.train.micro_batch_size)
+        readers = size // math.prod(layout_sizes(launch).values())
+        blocks = readers * (options.micro_batches or micro_batches) * int(recipe.train.micro_batch_size)
         jobs.append((launch, size, recipe.with_train(batch_tokens=blocks * recipe.data.block_size)))
     raise SystemExit(not compare(jobs))
 

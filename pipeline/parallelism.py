@@ -5,6 +5,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,8 +19,10 @@ from pipeline.mesh import Mesh
 from pipeline.processes import Processes
 from pipeline.recipe import Recipe
 from pipeline.recipe.parsing import parse_file
+from pipeline.recipe.shipped import LAUNCH, find
 
 _SUPPORTED = "Use DDP, FSDP or DeepSpeed ZeRO: `pipeline recipes` lists a launch file for each."
+_LAYOUT = re.compile(r"(tp|sp)=\d+(,(?!\1)(tp|sp)=\d+)?")
 # A launch file's keys, and the variables in which `accelerate launch` hands them on.
 _DEEPSPEED_VARIABLES = {
     "zero_stage": "ACCELERATE_DEEPSPEED_ZERO_STAGE",
@@ -86,6 +89,12 @@ class Parallelism:
         if self.engine == "fsdp":
             return "hsdp" if self.hybrid else "fsdp"
         return "ddp" if self.processes.count > 1 else "single"
+
+    @property
+    def layout(self) -> str:
+        """Its name with its sizes, such as `tp=4,sp=2`, which `--launch` takes too."""
+        sizes = {"tp": self.tensor, "sp": self.sequence}
+        return ",".join(f"{key}={size}" for key, size in sizes.items() if size > 1) or self.name
 
     @property
     def shards_weights(self) -> bool:
@@ -228,7 +237,20 @@ class Parallelism:
                 raise UserError(f"The launch file has {key} {given}, but {setting} is {value}. Set it to auto there.")
 
 
+def find_launch(name: str | Path) -> Path:
+    """A file, a shipped one's name, or a layout, which `read_launch_file` takes in place of a file."""
+    return Path(name) if layout_sizes(name) else find(name, LAUNCH)
+
+
+def layout_sizes(name: str | Path) -> dict[str, int]:
+    """A layout's sizes, by Accelerate's keys. Nothing for any other name."""
+    pairs = (pair.split("=") for pair in str(name).split(",")) if _LAYOUT.fullmatch(str(name)) else ()
+    return {f"parallelism_config_{key}_size": int(size) for key, size in pairs}
+
+
 def read_launch_file(path: Path) -> dict[str, Any]:
+    if sizes := layout_sizes(path):
+        return read_launch_file(LAUNCH / "fsdp.yaml") | {"parallelism_config": sizes}
     try:
         config = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError:

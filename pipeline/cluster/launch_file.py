@@ -6,7 +6,9 @@ import yaml
 
 from pipeline.cluster.submission import Submission
 from pipeline.errors import UserError
+from pipeline.model.splitting import check_splitting
 from pipeline.parallelism import Parallelism, read_launch_file
+from pipeline.planning.inputs import planned_config
 from pipeline.processes import Processes
 from pipeline.recipe import Recipe
 
@@ -23,6 +25,8 @@ def copy_for_job(
     files, parallelism = {}, Parallelism.from_launch_file(path, processes)
     if recipe:
         parallelism.resolve(recipe)  # refuses now what `train` would refuse after the queue
+        if parallelism.sequence * parallelism.tensor > 1:
+            check_splitting(planned_config(recipe)[0], parallelism.mesh, recipe.data.block_size)
     if parallelism.engine == "ddp":
         # In accelerate 1.16 the other two start one process, whatever is asked, and kill it 5 seconds after SIGTERM.
         config["distributed_type"] = "MULTI_GPU"

@@ -2,19 +2,22 @@
 
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline.console import size
 from pipeline.errors import UserError
-from pipeline.hardware import GPUS, named
-from pipeline.parallelism import Parallelism
+from pipeline.hardware import GPUS, Gpu, named
+from pipeline.model.config import ModelConfig
+from pipeline.model.splitting import check_splitting, possible_sizes
+from pipeline.parallelism import Parallelism, find_launch, layout_sizes
 from pipeline.planning.fit import Option, available_bytes, checkpoint_bytes, option_for, planned_precision
 from pipeline.planning.inputs import planned_config, store_bytes
 from pipeline.planning.memory import (
     GPU_HEADROOM,
 )
-from pipeline.planning.speed import Speed, assumed_speed
+from pipeline.planning.speed import BETWEEN_NODES_BYTES, WITHIN_NODE_BYTES, Speed, assumed_speed
 from pipeline.processes import Processes
 from pipeline.recipe import Recipe
 from pipeline.recipe.shipped import LAUNCH, find
@@ -22,6 +25,8 @@ from pipeline.runs.branching import find_origin
 
 _FASTEST_FIRST = ("ddp", "zero1", "hsdp", "zero2", "fsdp", "zero3", "zero3-offload")
 _FORWARD_SHARE = 1 / 3
+# Splitting must gain this much, since what it costs is only a guess.
+_CLEAR_GAIN = 1.1
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ def make_plan(
     card = None if gpu.lower() == "cpu" else named(gpu)
     config, assumptions = planned_config(recipe)
     shape, processes = config.shape, Processes(0, gpus, _per_node(gpus, gpus_per_node) if card else gpus)
-    asked = Parallelism.from_launch_file(find(launch, LAUNCH), processes) if launch else None
+    asked = Parallelism.from_launch_file(find_launch(launch), processes) if launch else None
     recipe = asked.resolve(recipe) if asked else recipe
     shipped = (Parallelism.from_launch_file(LAUNCH / f"{name}.yaml", processes) for name in _FASTEST_FIRST)
     options = [
@@ -72,7 +77,13 @@ def make_plan(
         if not (each.zero_stage and recipe.optimizer.name == "muon") and not (each.hybrid and each.shards == gpus)
     ]
     chosen = next((option for option in options if option.fits), min(options, key=lambda option: option.memory.total))
+    if card and not (chosen.fits and chosen.busy * _CLEAR_GAIN >= 1):
+        options += (split := _best_split_options(recipe, config, processes, card))
+        to_beat = chosen.busy * _CLEAR_GAIN if chosen.fits else 0
+        better = (option for option in split if option.fits and option.busy > to_beat)
+        chosen = next(better, chosen if chosen.fits else min(options, key=lambda option: option.memory.total))
     if asked:
+        check_splitting(config, asked.mesh, recipe.data.block_size)
         chosen = replace(option_for(recipe, shape, asked, card), launch=str(launch))
 
     origin = find_origin(recipe)
@@ -85,6 +96,13 @@ def make_plan(
         speed: Speed = measured_speed(recipe, config, gpus, card)
     else:
         speed = assumed_speed(recipe, shape, gpus, card, precision, mfu)
+    if not (mfu or measure) and chosen.busy < 1:
+        speed = replace(speed, tokens_per_second=speed.tokens_per_second * chosen.busy)
+        assumptions.append(
+            f"Under {chosen.launch} the GPUs are busy for {chosen.busy:.0%} of a step. They wait where blocks run "
+            f"short, and for activations, at {size(int(WITHIN_NODE_BYTES))} a second within a node and "
+            f"{size(int(BETWEEN_NODES_BYTES))} between nodes."
+        )
     tokens, (store, store_note) = steps * recipe.train.batch_tokens, store_bytes(recipe, shape)
     validations = 1 + -(-steps // (recipe.eval.every_steps or steps))
     held_out = recipe.data.validation
@@ -118,6 +136,25 @@ def make_plan(
     )
 
 
+def _best_split_options(recipe: Recipe, config: ModelConfig, processes: Processes, card: Gpu) -> list[Option]:
+    """Of every layout with tensor or sequence parallelism: the fastest three that fit, or else the smallest."""
+    layouts = [
+        Parallelism("fsdp", processes, sequence=sequence, tensor=tensor)
+        for tensor, sequences in possible_sizes(config, recipe.data.block_size).items()
+        for sequence in sequences
+        if tensor * sequence > 1 and processes.count % (tensor * sequence) == 0 == processes.count_on_node % tensor
+    ]
+    options = [(option_for(recipe, config.shape, layout, card), layout) for layout in layouts]
+    fitting = sorted((each for each in options if each[0].fits), key=lambda each: -each[0].busy)
+    best: list[Option] = []
+    for option, layout in fitting + sorted((e for e in options if not e[0].fits), key=lambda e: e[0].memory.total):
+        if len(best) < (3 if option.fits else 1):
+            with suppress(UserError):
+                check_splitting(config, layout.mesh, recipe.data.block_size)
+                best.append(option)
+    return best
+
+
 def command_for(plan: Plan, recipe_arguments: Sequence[str], gpus_per_node: int = 8) -> str:
     """The shell command that runs `plan`."""
     launch = plan.chosen.launch
@@ -127,7 +164,9 @@ def command_for(plan: Plan, recipe_arguments: Sequence[str], gpus_per_node: int 
         return shlex.join(["pipeline", "submit", *recipe_arguments, *map(str, where)])
     if launch == "single":
         return shlex.join(["pipeline", "train", *recipe_arguments])
-    where = ["--config_file", find(launch, LAUNCH), "--num_processes", plan.gpus]
+    sizes = layout_sizes(launch)
+    where = ["--config_file", find(launch[:2] if sizes else launch, LAUNCH), "--num_processes", plan.gpus]
+    where += [f"--{key}={size}" for key, size in sizes.items()]
     return shlex.join(["accelerate", "launch", *map(str, where), "-m", "pipeline", "train", *recipe_arguments])
 
 

@@ -21,9 +21,10 @@ from pipeline.cluster.request import CLASHING_VARIABLES, Request
 from pipeline.cluster.submission import Submission
 from pipeline.errors import UserError
 from pipeline.ingest.cache import Cache
+from pipeline.parallelism import find_launch
 from pipeline.processes import Processes
 from pipeline.recipe import Recipe, dump_recipe
-from pipeline.recipe.shipped import LAUNCH, find
+from pipeline.recipe.shipped import LAUNCH
 from pipeline.runs.folder import RunFolder
 from pipeline.storage import write_text
 from pipeline.trackers import check_trackers
@@ -73,7 +74,7 @@ def draft_job(recipe: Recipe | None, request: Request) -> Draft:
         if run.stop_file.exists():
             warnings.append(f"{run.stop_file} will stop the job after one step. Delete it to train on.")
     if not request.prepare:
-        launch = find(request.launch, LAUNCH)
+        launch = find_launch(request.launch)
         processes = Processes(0, request.processes, request.processes // request.nodes)
         files |= copy_for_job(launch, recipe if has_recipe else None, request.gpus_per_node > 0, submission, processes)
         on_gpus = request.processes, request.gpu_name, launch, request.gpus_per_node

@@ -1,7 +1,7 @@
 """What a stock model is made of, read from its modules: its layers, each parameter's role, and its size."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from torch import Size, Tensor, nn
@@ -62,6 +62,7 @@ class Shape:
 
     n_layer: int
     n_head: int
+    n_kv_head: int
     n_embd: int
     n_inner: int
     n_positions: int
@@ -82,10 +83,21 @@ class Shape:
     """For each layer that has attention."""
     saved_activations: tuple[int, int]
     """Values that a layer keeps for the backward pass, for each token: in fp32, and in the compute precision."""
+    recast_activations: int
+    """More under autocast, where matrices that read the same input each keep their own 16-bit copy of it."""
 
     @property
     def embedding_parameters(self) -> int:
         return self.vocab_size * self.n_embd
+
+    def share(self, tensor: int) -> "Shape":
+        """What one process has of it under tensor parallelism. The residual stream and its norms stay whole."""
+        split = ["n_head", "n_kv_head", "n_inner", "vocab_size", "attention_width", "largest_matrix"]
+        split += [name for name in vars(self) if "parameters" in name]
+        (in_fp32, kept), whole = self.saved_activations, 2 * self.n_embd
+        sizes: dict[str, Any] = {name: -(-getattr(self, name) // tensor) for name in split}
+        sizes["recast_activations"] = self.recast_activations if tensor == 1 else 0
+        return replace(self, **sizes, saved_activations=(in_fp32, whole + (kept - whole) // tensor))
 
     def flops_per_token(self, block_size: int) -> int:
         """Forward and backward, as MFU is usually counted: attention over a whole window, and nothing recomputed."""
@@ -212,6 +224,7 @@ def measure(model: Any, by_name: Mapping[str, Role], settings: Mapping[str, Any]
     return Shape(
         n_layer=len(stack),
         n_head=heads,
+        n_kv_head=settings.get("n_kv_head") or heads,
         n_embd=width,
         n_inner=inner,
         n_positions=settings.get("n_positions") or 0,
@@ -227,6 +240,7 @@ def measure(model: Any, by_name: Mapping[str, Role], settings: Mapping[str, Any]
         attention_width=heads * head_dim,
         attention_windows=_attention_windows(config, stack),
         saved_activations=(in_fp32, kept),
+        recast_activations=width * max(0, sum(parameter.ndim == 2 for parameter in own) - 4),
     )
 
 

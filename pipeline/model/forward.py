@@ -153,7 +153,7 @@ class TrainingModel(torch.nn.Module):
         routing = self.routers.take(len(hidden)) if self.routers else None
         if team := self.sequence:  # each gets the whole blocks' results, and FSDP takes the mean of their gradients
             sums = team.gather(torch.cat([loss[None], z_loss.detach()[None], block_losses])[None], 0).sum(dim=0)
-            loss, z_loss, block_losses = sums[0], sums[1], sums[2:].detach()
+            loss, z_loss, block_losses = sums[0].clone(), sums[1], sums[2:].detach()
             if routing:
                 routing = experts.Routing(team.gather(routing.logits, 2), team.gather(routing.choices, 2))
         return Prediction(loss, z_loss.detach(), block_losses, hidden, routing)

@@ -32,8 +32,8 @@ def check_splitting(config: ModelConfig, mesh: Mesh, block_size: int) -> None:
     if mesh.tensor not in sizes:
         raise UserError(
             f"Tensor parallelism of {mesh.tensor} doesn't divide this model's {config.shape.n_head} heads, its "
-            f"{_key_heads(config)} key-value heads and its inner width of {config.shape.n_inner}. Set tp_size to one "
-            f"of {', '.join(map(str, sizes))}."
+            f"{config.shape.n_kv_head} key-value heads and its inner width of {config.shape.n_inner}. Set tp_size "
+            f"to one of {', '.join(map(str, sizes))}."
         )
     if mesh.sequence not in sizes[mesh.tensor]:
         raise UserError(
@@ -52,7 +52,7 @@ def check_splitting(config: ModelConfig, mesh: Mesh, block_size: int) -> None:
 
 def possible_sizes(config: ModelConfig, block_size: int) -> dict[int, list[int]]:
     """For each size of tensor parallelism that divides the model, those of sequence parallelism that go with it."""
-    heads, plan, sides = config.shape.n_head, tensor_plan(config), {_key_heads(config)}
+    heads, plan, sides = config.shape.n_head, tensor_plan(config), {config.shape.n_kv_head}
     for name, split in plan.splits.items():
         if config.roles[name].kind == "matrix":  # the vocabulary may be shared out unevenly
             sides.add(config.outline.get_parameter(name).shape[split.dim] // split.parts)
@@ -61,10 +61,6 @@ def possible_sizes(config: ModelConfig, block_size: int) -> dict[int, list[int]]
         for tensor in range(1, heads + 1)
         if not any(side % tensor for side in (heads, *sides))
     }
-
-
-def _key_heads(config: ModelConfig) -> int:
-    return config.settings.get("n_kv_head") or config.shape.n_head
 
 
 def _obstacle(config: ModelConfig, dimension: Dimension) -> str | None:

@@ -22,7 +22,8 @@ from pipeline.planning.memory import (
     state_memory,
     training_memory,
 )
-from pipeline.planning.traffic import sent_bytes
+from pipeline.planning.speed import waiting_share
+from pipeline.planning.traffic import exchanged_bytes, sent_bytes
 from pipeline.recipe import Recipe
 
 # In host memory: a step's token ids and labels, with the next step's, and the Python objects of a layer.
@@ -41,6 +42,8 @@ class Option:
     fits: bool
     sent_bytes: int = 0
     """By each process, in a step."""
+    busy: float = 1.0
+    """The share of the processes' time that goes neither to a lack of blocks nor to waiting for activations."""
 
 
 def refuse_what_cannot_fit(
@@ -54,7 +57,7 @@ def refuse_what_cannot_fit(
     bf16 = train.precision == "bf16" or (on_gpu and train.precision == "auto")
     work = Pass(blocks, recipe.data.block_size, 2 if on_gpu or bf16 else 4, train.gradient_checkpointing, bf16=bf16)
     model = replace(training_memory(shape, parallelism, recipe.optimizer.name, on_gpu, work), buffers=0).total
-    batch = _HOST_BYTES_PER_TOKEN * train.batch_tokens // parallelism.processes.count
+    batch = _HOST_BYTES_PER_TOKEN * train.batch_tokens // parallelism.mesh.data.count
     host, host_bytes = (
         batch + _HOST_BYTES_PER_LAYER * shape.n_layer,
         available_bytes(parallelism.processes.count_on_node, None),
@@ -83,12 +86,14 @@ def option_for(recipe: Recipe, shape: Shape, parallelism: Parallelism, card: Gpu
     value_bytes, bf16 = 4 if planned_precision(recipe, card) == "fp32" else 2, planned_precision(recipe, card) == "bf16"
     block_size, dropout = recipe.data.block_size, bool(recipe.model.attn_pdrop)
 
+    def work(blocks: int) -> Pass:
+        return Pass(blocks, block_size, value_bytes, train.gradient_checkpointing, dropout, blocks >= share, bf16)
+
     def memory(blocks: int) -> Memory:
-        work = Pass(blocks, block_size, value_bytes, train.gradient_checkpointing, dropout, blocks >= share, bf16)
-        needed = training_memory(shape, parallelism, recipe.optimizer.name, card is not None, work)
+        needed = training_memory(shape, parallelism, recipe.optimizer.name, card is not None, work(blocks))
         return replace(needed, buffers=needed.buffers + host_copy)
 
-    useful = min(share, largest_useful_micro_batch(shape, recipe.data.block_size, card is not None))
+    useful = min(share, largest_useful_micro_batch(shape, block_size // parallelism.sequence, card is not None))
     if train.micro_batch_size != "auto":
         blocks = min(train.micro_batch_size, share)
     elif card:
@@ -96,8 +101,13 @@ def option_for(recipe: Recipe, shape: Shape, parallelism: Parallelism, card: Gpu
     else:
         blocks = evened(share, useful)
     passes = -(-share // blocks)
-    sent = sent_bytes(shape, parallelism, recipe.optimizer.name, bf16, passes)
-    return Option(parallelism.name, blocks, passes, memory(blocks), memory(blocks).total <= room, sent)
+    exchanged = exchanged_bytes(shape, parallelism, work(blocks))
+    sent = sent_bytes(shape, parallelism, recipe.optimizer.name, bf16, passes) + passes * exchanged
+    busy = 1.0  # CPU processes share their cores, so one that is idle leaves more to the others
+    if card:
+        waiting = waiting_share(exchanged, blocks * block_size * shape.flops_per_token(block_size), parallelism, card)
+        busy = recipe.batch_blocks / (share * parallelism.mesh.data.count) * (1 - waiting)
+    return Option(parallelism.layout, blocks, passes, memory(blocks), memory(blocks).total <= room, sent, busy)
 
 
 def available_bytes(processes: int, card: Gpu | None) -> int:

@@ -64,7 +64,8 @@ def zero3_reuse_distance(shape: Shape, bf16: bool) -> int:
 
 def state_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_gpu: bool, bf16: bool = False) -> Memory:
     """The parts that don't depend on the micro-batch. An optimizer of the user's own is taken to be like AdamW."""
-    whole, stage, shards = _FP32 * shape.parameters, parallelism.zero_stage, parallelism.shards
+    shape = shape.share(parallelism.tensor)
+    whole, stage, shards = _FP32 * shape.parameters, parallelism.zero_stage, parallelism.shards // parallelism.tensor
     share, weight, layer = whole // shards, 2 if bf16 else _FP32, shape.layer_parameters
     averages, update, matrix = 2 * share, 0, shape.largest_matrix
     if optimizer == "muon":  # one average for the layers' matrices, which it updates a stack at a time
@@ -98,13 +99,21 @@ def _reducing(elements: int, weight_bytes: int) -> int:
 
 def training_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_gpu: bool, work: Pass) -> Memory:
     state, value = state_memory(shape, parallelism, optimizer, on_gpu, work.bf16), work.value_bytes
-    tokens, embedding = work.blocks * work.block_size, shape.embedding_parameters
+    shape = shape.share(parallelism.tensor)
+    tokens, embedding = work.blocks * work.block_size // parallelism.sequence, shape.embedding_parameters
     weight = 2 if work.bf16 and parallelism.zero_stage else _FP32  # of the output layer, and so of its gradient
     layer = _FP32 * shape.saved_activations[0] + value * shape.saved_activations[1]
+    layer += value * shape.recast_activations if value < _FP32 else 0
     if work.attention_dropout and not on_gpu:  # the CPU's fused attention has no dropout
         layer += 3 * _FP32 * shape.n_head * work.block_size
     kept = tokens * shape.n_layer * (_FP32 * shape.n_embd if work.gradient_checkpointing else layer)
-    in_flight = tokens * (3 * _FP32 * shape.n_embd + 2 * value * shape.n_inner + layer * work.gradient_checkpointing)
+    stream = _FP32 * shape.n_embd
+    in_flight = tokens * (3 * stream + 2 * value * shape.n_inner)
+    if work.gradient_checkpointing:  # one layer is made again from its input, and gives way to its own gradients
+        again = tokens * (layer - stream)
+        in_flight += again - (min(again, value * shape.layer_parameters) if parallelism.engine == "fsdp" else 0)
+    else:  # with a narrow MLP, the last norm's backward pass takes more
+        in_flight = max(in_flight, tokens * 6 * stream)
     if value < weight:  # autocast's copies of the matrices
         cast = value * shape.layer_matrix_parameters
         if work.gradient_checkpointing or parallelism.shards_weights:
@@ -132,12 +141,14 @@ def training_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_g
     else:
         loss = _FP32 * embedding + copy + max((2 * value + _FP32) * scores, value * (2 * scores + embedding))
     logits = max(0, loss + 2 * tokens * _FP32 * shape.n_embd - buffers - in_flight)
-    gradients = max(0, state.gradients - (kept + logits) * begins_without_gradients)
+    # ZeRO-1 widens each 16-bit gradient once it is whole, and the embedding's comes last.
+    later = kept + logits + (_FP32 * embedding if weight < _FP32 else 0)
+    gradients = max(0, state.gradients - later) if begins_without_gradients else state.gradients
     peak = Memory(state.weights, gradients, state.optimizer, buffers, kept + in_flight, logits, _GPU_RUNTIME)
     # The third is the end of the backward pass, with the embedding's gradient and no activations.
     ending = _reducing(embedding, weight) if parallelism.zero_stage == 3 else 2 * _FP32 * embedding
     if begins_without_gradients:
-        ending -= _FP32 * embedding
+        ending = weight * embedding
     end = state.weights + state.gradients + state.optimizer + ending + _GPU_RUNTIME
     if parallelism.zero_stage == 3:
         end -= state.weights - weight * (shape.parameters // parallelism.shards + embedding)

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 
 from pipeline.hardware import Gpu
 from pipeline.model.anatomy import Shape
+from pipeline.parallelism import Parallelism
 from pipeline.recipe import Recipe
 
 # Shares of the peak rate. The GPUs' are guesses at a compiled run, and the CPU's is from benchmarks/throughput.py.
 _USUAL_MFU = {"bf16": 0.40, "fp16": 0.25, "cpu": 0.6}
 _WITH_RECOMPUTATION = 3 / 4
+# Guesses at what one GPU sends in a second: over NVLink, and through a network card of its own.
+WITHIN_NODE_BYTES, BETWEEN_NODES_BYTES = 200e9, 25e9
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,14 @@ class Speed:
     tokens_per_second: float
     """Over all processes."""
     basis: str
+
+
+def waiting_share(exchanged_bytes: int, flops: int, parallelism: Parallelism, card: Gpu) -> float:
+    """Of a pass of `flops` in all, in which each of the processes that split it sends so much."""
+    sharing = parallelism.sequence * parallelism.tensor
+    link = BETWEEN_NODES_BYTES if parallelism.processes.count_on_node % sharing else WITHIN_NODE_BYTES
+    waiting, computing = exchanged_bytes / link, flops / sharing / (card.flops * _USUAL_MFU["bf16"])
+    return waiting / (waiting + computing)
 
 
 def assumed_speed(

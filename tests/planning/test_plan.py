@@ -4,11 +4,17 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from pipeline import UserError, load_recipe
+from pipeline.cluster.launch_file import copy_for_job
 from pipeline.cluster.plan import command_for, fit_warning, make_plan, ways_to_fit
+from pipeline.cluster.submission import Submission
+from pipeline.parallelism import Parallelism
+from pipeline.processes import Processes
 from pipeline.recipe.shipped import LAUNCH
-from tests.runs_for_tests import pipeline_command, run_command, train_here
+from pipeline.training.autotune import autotune
+from tests.runs_for_tests import model_config, pipeline_command, run_command, train_here
 
 
 def test_the_plan_of_gpt2_small_needs_no_network_or_data(monkeypatch):
@@ -35,6 +41,36 @@ def test_memory_and_traffic_are_those_counted_in_one_process_of_1024():
     benchmark = Path(__file__).parents[2] / "benchmarks/sharding.py"
     table = run_command([sys.executable, benchmark, "plan", "model.n_layer=4", "--launch", "hsdp", "zero3:4"]).stdout
     assert "`hsdp` x 1,024" in table and "`zero3` x 4" in table
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed only on Linux")
+def test_so_are_those_of_a_long_context_that_is_split_both_ways():
+    benchmark, long = Path(__file__).parents[2] / "benchmarks/sharding.py", "data.block_size=131072"
+    arguments = "plan", "--recipe", "llama-1b", "model.n_layer=2", long, "--launch", "tp=2,sp=8:64"
+    assert "`tp=2,sp=8` x 64" in run_command([sys.executable, benchmark, *arguments]).stdout
+
+
+def test_with_fewer_blocks_than_gpus_a_layout_that_leaves_none_idle_is_chosen():
+    recipe = load_recipe("llama-135m", ["model.n_head=8", "model.n_kv_head=2", "train.batch_tokens=8192"])
+    plan, unsplit = make_plan(recipe, 8), make_plan(recipe, 8, launch="ddp")
+    assert (plan.chosen.launch, unsplit.chosen.busy) == ("sp=2", 0.5)
+    assert 1.5 < plan.tokens_per_second / unsplit.tokens_per_second < 2
+    assert f"{LAUNCH}/sp.yaml --num_processes 8 --parallelism_config_sp_size=2" in command_for(plan, ["r"])
+
+
+def test_a_layout_that_does_not_divide_is_refused_by_plan_submit_and_train_alike(project):
+    recipe, message = load_recipe("recipe.yaml"), "Tensor parallelism of 4 doesn't divide .* one of 1, 2"
+    with pytest.raises(UserError, match=message):
+        make_plan(recipe, 4, launch="tp=4")
+    with pytest.raises(UserError, match=message):
+        copy_for_job(Path("tp=4"), recipe, False, Submission(Path("job")), Processes(0, 4, 4))
+    with pytest.raises(UserError, match=message):
+        autotune(recipe, model_config(), Parallelism("fsdp", Processes(0, 4), tensor=4), torch.device("cpu"), 1)
+    with pytest.raises(UserError, match="sp_size 2 times tp_size 2, which doesn't divide the 6 processes"):
+        make_plan(recipe, 6, launch="tp=2,sp=2")
+    files = copy_for_job(Path("tp=2"), recipe, False, submission := Submission(Path("job")), Processes(0, 4, 4))
+    assert "parallelism_config_tp_size: 2" in files[submission.launch]
 
 
 def test_the_6_7b_model_needs_zero_and_the_warning_says_so():

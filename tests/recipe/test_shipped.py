@@ -24,6 +24,8 @@ PARAMETERS = {
     "llama-135m": 134_515_008,
     "llama-360m": 361_821_120,
     "llama-1b": 1_100_048_384 + 2 * 2048 * (49152 - 32000),  # TinyLlama's, with the larger vocabulary
+    "llama-8b": 8_030_261_248 - 2 * 4096 * (128256 - 49152),  # Llama 3's, with the smaller vocabulary
+    "llama-70b": 70_553_706_496 - 2 * 8192 * (128256 - 49152),
 }
 
 

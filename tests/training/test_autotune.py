@@ -78,7 +78,8 @@ def test_precision_goes_by_compute_capability(capability, precision, monkeypatch
     assert autotune._precision("auto", torch.device("cuda")) == precision
 
 
-def test_auto_compiles_only_a_run_that_is_long_enough(project):
+def test_auto_compiles_only_a_run_that_is_long_enough(project, monkeypatch):
+    monkeypatch.setattr(autotune, "_compiling_is_faster", lambda *_: True)
     arguments = load_recipe("recipe.yaml"), model_config(n_layer=12, n_embd=768), Parallelism(), torch.device("cpu")
     assert [autotune.autotune(*arguments, steps).recipe.train.compile for steps in (20, 10**7)] == [False, True]
 
