@@ -7,6 +7,7 @@ import numpy as np
 
 from pipeline.data import marks
 from pipeline.data.store import TokenStream
+from pipeline.errors import UserError
 
 
 def count_blocks(tokens: int, block_size: int) -> int:
@@ -23,6 +24,11 @@ class BlockDataset:
     def __init__(self, stream: str | Path | TokenStream | Sequence[int] | np.ndarray, block_size: int) -> None:
         if isinstance(stream, str | Path):
             stream = TokenStream(Path(stream))
+        if isinstance(stream, TokenStream) and stream.is_masked:
+            raise UserError(
+                f"{stream.path} holds conversations or labelled rows, which would see each other in a BlockDataset's "
+                "blocks. Train on them with `pipeline train`, or give ShiftCollator one of them for each row."
+            )
         self._stream = stream if isinstance(stream, TokenStream) else np.asarray(stream)
         self.block_size = block_size
 

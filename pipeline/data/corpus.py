@@ -121,7 +121,8 @@ def prepare(data: DataSettings, record: dict[str, Any] | None = None, context: C
     tokenizer, sources = request.prepare()
     version = record["format"] if record and context.resumes else RECORD_FORMAT
     if version > 1:
-        separator = Separator(tokenizer, request.cache, context.history, context.resumes)
+        cleared = [each["digest"] for each in record["after"]["validated"]] if record and context.resumes else []
+        separator = Separator(tokenizer, request.cache, context.history, cleared)
         sources = separator.separated(sources, keep_earlier_sets=bool(data.validation or context.sets))
 
     def in_blocks(stream: TokenStream | None, name: str, whole_documents: bool) -> TokenStream | None:

@@ -49,7 +49,8 @@ class Separator:
     tokenizer: Tokenizer
     cache: Cache
     history: History
-    resumes: bool
+    cleared: Sequence[str]
+    """The digests of the sets that this run has validated on already."""
 
     def separated(self, sources: Sequence[PreparedSource], keep_earlier_sets: bool) -> list[PreparedSource]:
         made = [self._without_earlier_training(source) for source in sources]
@@ -72,7 +73,8 @@ class Separator:
 
     def _without_earlier_training(self, source: PreparedSource) -> PreparedSource:
         held_out = source.validation
-        if not held_out or any(each.checked and each.digest == held_out.digest for each in self.history.validated):
+        clean = [*self.cleared, *(each.digest for each in self.history.validated if each.checked)]
+        if not held_out or held_out.digest in clean:
             return source
         ranges = merged(*(self._seen_by(source, held_out, trained) for trained in self.history.trained))
         if not ranges:
@@ -92,19 +94,14 @@ class Separator:
         if known := self.cache.recall(_key(source, trained.digest)):
             return known[0]
         if stream := find_stream(self.cache, trained.digest, self.tokenizer):
-            return [] if stream.path.parent == held_out.path.parent else self._shared(source, held_out, stream)[0]
-        problem = (
-            f"the tokens of {trained.name}, which an earlier run trained on, are not in {self.cache.root}, so they "
-            f"can't be compared with the validation set {source.name}"
+            split_by_hash = stream.path.parent == held_out.path.parent and not source.by_position
+            return [] if split_by_hash else self._shared(source, held_out, stream)[0]
+        raise UserError(
+            f"The tokens of {trained.name}, which an earlier run trained on, are not in {self.cache.root}, so they "
+            f"can't be compared with the validation set {source.name}. Copy that run's cache folder here, run "
+            "`pipeline prepare` on its recipe, or set data.validation=0. An exported model is continued unchecked once "
+            "its held_out.json is deleted."
         )
-        if trained.name == source.name and not self.resumes:
-            raise UserError(
-                f"The held-out text has changed, and {problem}. Copy that run's cache folder here, run `pipeline "
-                "prepare` on its recipe, or set data.validation=0. An exported model is continued unchecked once its "
-                "held_out.json is deleted."
-            )
-        say(f"warning: {problem}.")
-        return []
 
     def _without_validation(self, source: PreparedSource, everything: Sequence[PreparedSource]) -> PreparedSource:
         if not (train := source.train):
@@ -142,7 +139,8 @@ class Separator:
 
 def _known_to_be_apart(validated: PreparedSource, trained: PreparedSource) -> bool:
     one_store = validated.outcome and trained.outcome and validated.outcome.store == trained.outcome.store
-    return bool(one_store and validated.train) or 0 < validated.hash_share <= trained.hash_share
+    split_by_hash = bool(one_store and validated.train and not validated.by_position)
+    return split_by_hash or 0 < validated.hash_share <= trained.hash_share
 
 
 def _unless_present(earlier: PreparedSource, sources: list[PreparedSource]) -> list[PreparedSource]:

@@ -129,9 +129,16 @@ def test_a_branch_that_cannot_be_checked_or_has_nothing_unseen_is_refused():
     seen = write("seen.txt", prose()[:3000].encode())
     with pytest.raises(UserError, match="has trained on all of seen"):
         corpus_of("train.branch_from=parent", f"data.validation=[{seen}]")
-    with pytest.raises(UserError, match=r"held-out text has changed.*Copy that run's cache"):
+    with pytest.raises(UserError, match=r"can't be compared.*Copy that run's cache"):
         corpus_of("train.branch_from=parent", "data.validation=0.2", "data.cache_dir=empty")
+    with pytest.raises(UserError, match=r"tokens of corpus.*can't be compared with the validation set seen"):
+        corpus_of("train.branch_from=parent", f"data.sources={seen}", "data.cache_dir=another")
     assert corpus_of("train.branch_from=parent", "data.cache_dir=empty").sets
+
+
+def test_a_file_that_repeats_itself_is_not_validated_on_the_repeat():
+    twice = write("twice.txt", (prose(1, 1000) + prose(2, 500) + prose(1, 1000)).encode())
+    assert_apart(*streams(corpus_of(f"data.sources={twice}", "data.validation=0.1")))
 
 
 def write_quiz() -> list[str]:

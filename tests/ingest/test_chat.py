@@ -11,7 +11,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from pipeline.data import BlockDataset, ShiftCollator
+from pipeline.data import BlockDataset
 from pipeline.data.corpus import prepare
 from pipeline.errors import UserError
 from pipeline.ingest.chat import encode_chat, encode_with_labels
@@ -225,7 +225,8 @@ def test_a_labels_column_is_honoured(name, content):
     stream = prepared({"files": write(name, content), "format": "tokens"}, block_size=7).train
     expected = [([5, 6, 256, 8], [-100, 256, 8, -100]), ([1, 2, 3], [2, -100, -100])]
     assert documents_in(every_block(stream, 7, mask_documents=False)) == expected
-    assert ShiftCollator()([BlockDataset(stream.path, 7)[0]])["labels"].tolist() == [expected[0][1] + expected[1][1]]
+    with pytest.raises(UserError, match="would see each other"):
+        BlockDataset(stream.path, 7)
 
 
 @pytest.mark.parametrize(
