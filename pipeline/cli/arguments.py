@@ -11,7 +11,7 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as optimizer.lr=3e-4.")
 ]
 ModelName = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run folder, RUN:best, a model folder or a Hub name.")
+    str, typer.Argument(metavar="MODEL", help="A run folder, RUN:best, RUN:STAGE, a model folder or a Hub name.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

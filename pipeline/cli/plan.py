@@ -34,6 +34,7 @@ def plan(
 ) -> None:
     """Work out a run's memory, time, cost and disk, with no GPU, download or data."""
     from pipeline.cluster.plan import command_for, make_plan, ways_to_fit
+    from pipeline.cluster.stage_plans import stage_table
     from pipeline.recipe import load_recipe
     from pipeline.report.forecast import read_forecast
 
@@ -46,7 +47,7 @@ def plan(
         print_json(asdict(result) | {"memory_bytes": result.chosen.memory.total, "command": command} | forecast)
     else:
         verdict = _verdict(result, command, ways_to_fit(loaded, result))
-        overview = [*_overview(result), *(stored.in_words() if stored else ())]
+        overview = [*_overview(result), *(stored.in_words() if stored else ()), *stage_table(result.stages)]
         print("\n".join([*overview, "", *_memory_table(result), "", *verdict]))
 
 

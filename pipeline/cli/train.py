@@ -33,7 +33,7 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
 
 @app.command()
 def export(
-    checkpoint: Annotated[str, typer.Argument(help="A checkpoint, a run folder for its newest, or RUN:best.")],
+    checkpoint: Annotated[str, typer.Argument(help="A checkpoint, a run for its newest, RUN:best or RUN:STAGE.")],
     folder: Annotated[Path, typer.Argument(help="A new folder for the model.")],
     average: Annotated[
         int, typer.Option(min=1, metavar="N", help="Export the mean of the last N checkpoints up to that one.")

@@ -3,9 +3,11 @@
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
+from pipeline.cluster.stage_plans import StagePlan, plan_stages
 from pipeline.console import size
 from pipeline.errors import UserError
 from pipeline.hardware import GPUS, Gpu, named
@@ -49,6 +51,7 @@ class Plan:
     hours: float
     cost: float | None
     assumptions: list[str]
+    stages: list[StagePlan] = field(default_factory=list)
 
 
 def make_plan(
@@ -65,6 +68,13 @@ def make_plan(
     """`gpu` may be `cpu`, for `gpus` processes on this machine. `price` is for one GPU for one hour."""
     if measure and mfu:
         raise UserError("--measure replaces the assumed speed, so it can't be given with --mfu.")
+    if recipe.stages:
+        plan = partial(
+            make_plan, gpus=gpus, gpu=gpu, price=price, mfu=mfu, measure=measure, gpus_per_node=gpus_per_node
+        )
+        return plan_stages(
+            recipe, lambda each, chosen: plan(each, launch=launch or (chosen if chosen != "single" else None))
+        )
     card = None if gpu.lower() == "cpu" else named(gpu)
     config, assumptions = planned_config(recipe)
     shape, processes = config.shape, Processes(0, gpus, _per_node(gpus, gpus_per_node) if card else gpus)

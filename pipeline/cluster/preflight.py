@@ -9,13 +9,14 @@ from pipeline.runs.checkpoints.format import saved_steps
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.identity import refuse_another_run, refuse_reading_own_files
 from pipeline.runs.lineage import missing_corpus
+from pipeline.runs.stages import keeping_its_schedule
 
 
 def refuse_hopeless_run(recipe: Recipe, run: RunFolder) -> None:
     """Stop if the folder holds something else, or this run with nothing left to do, or lies inside the corpus."""
     refuse_reading_own_files(run, recipe)
-    refuse_another_run(run, find_origin(recipe).identity(recipe))
-    if run.is_finished:
+    refuse_another_run(run, identity := find_origin(recipe).identity(keeping_its_schedule(recipe)))
+    if run.is_finished_at(identity["train.steps"]):
         raise UserError(f"{run.path} is already finished, and its model is in {run.model}. Choose another run_dir.")
 
 

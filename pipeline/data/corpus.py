@@ -30,6 +30,8 @@ class Context:
     resumes: bool = False
     tokenizer: Tokenizer | None = None
     """The earlier run's own, if the recipe still asks for that."""
+    trains_on: Sequence[str] | None = None
+    """The names of the sources that any stage does. By default those whose own weight isn't 0."""
 
 
 class TrainingSource(NamedTuple):
@@ -55,12 +57,16 @@ class Corpus:
     before: History = field(default_factory=History)
     format: int = RECORD_FORMAT
     """A run keeps the rules of the format that it began in."""
+    trains_on: Sequence[str] | None = None
 
     @property
     def trained(self) -> list[TrainingSource]:
         return [
-            TrainingSource(s.name, s.train, s.weight) for s in self.sources if s.train is not None and s.weight != 0
+            TrainingSource(s.name, s.train, s.weight) for s in self.sources if s.train is not None and self._trains(s)
         ]
+
+    def _trains(self, source: PreparedSource) -> bool:
+        return source.weight != 0 if self.trains_on is None else source.name in self.trains_on
 
     @property
     def sets(self) -> list[ValidationSet]:
@@ -82,7 +88,7 @@ class Corpus:
         trained = [
             Trained(name=s.name, digest=s.train.unpacked_digest, hash_share=s.hash_share)
             for s in self.sources
-            if s.train and s.weight != 0
+            if s.train and self._trains(s)
         ]
         validated = [Validated(name=s.name, digest=s.stream.unpacked_digest) for s in self.sets]
         after = History(
@@ -140,7 +146,9 @@ def prepare(data: DataSettings, record: dict[str, Any] | None = None, context: C
         for source in sources
     ]
     tasks = request.tasks if data.decontaminate is None else ()
-    return Corpus(tokenizer, tuple(sources), tokenizer_settings(data), tasks, context.history, version)
+    return Corpus(
+        tokenizer, tuple(sources), tokenizer_settings(data), tasks, context.history, version, context.trains_on
+    )
 
 
 def missing(data: DataSettings, record: dict[str, Any] | None = None, context: Context | None = None) -> list[str]:

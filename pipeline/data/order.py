@@ -17,6 +17,7 @@ from pipeline.data.mixture import Mixture, settled_weights
 
 FORMAT = 1
 _ROUNDS = 6
+_GROUPS = 128
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,12 @@ class Supply:
     tokens: int
     weight: float | None = None
     blocks_used: int = 0
-    """By the run that this one branches from, before this mixture began."""
+    """By earlier stages and runs, before this mixture began."""
     packed: bool = False
     """Its blocks hold whole documents, so a window may begin nowhere else."""
+    span: int = 0
+    """The tokens that stay together in an epoch's order, by default a block's. With a multiple of every block size
+    that will read the source, each can go on to text that the others have not seen."""
 
 
 class BlockOrder:
@@ -63,9 +67,30 @@ class BlockOrder:
         draws = draws + np.uint64(supply.blocks_used)
         if self._windows == "random" and not supply.packed:
             return _scramble(_scramble(draws) ^ key) % np.uint64(supply.tokens - self._block_size)
-        blocks = count_blocks(supply.tokens, self._block_size)
-        epochs, places = np.divmod(draws, np.uint64(blocks))
-        return _permute(places, blocks, _scramble(_scramble(epochs) ^ key)) * np.uint64(self._block_size)
+        span = supply.span or self._block_size
+        spans, per_span = count_blocks(supply.tokens, span), span // self._block_size
+        epochs, places = np.divmod(draws, np.uint64(spans * per_span))
+        keys = _scramble(_scramble(epochs) ^ key)
+        if per_span > 1:  # The blocks of a group of spans are shuffled together, so that neighbours seldom meet.
+            group = np.uint64(_group_size(spans) * per_span)
+            firsts = places // group * group
+            sizes = np.minimum(group, np.uint64(spans * per_span) - firsts)
+            for size in set(sizes.tolist()):
+                at = sizes == size
+                places[at] = firsts[at] + _permute((places - firsts)[at], size, _scramble(keys ^ firsts)[at])
+        places, within = np.divmod(places, np.uint64(per_span))
+        return _permute(places, spans, keys) * np.uint64(span) + within * np.uint64(self._block_size)
+
+
+def used_in_other_blocks(supply: Supply, old_size: int, new_size: int) -> int:
+    """Its `blocks_used` in blocks of another size. The rest of a group that was begun waits for the next epoch."""
+    spans, per_span = count_blocks(supply.tokens, supply.span), supply.span // old_size
+    (epochs, place), group = divmod(supply.blocks_used, spans * per_span), _group_size(spans)
+    return (epochs * spans + min(spans, -(-place // (group * per_span)) * group)) * (supply.span // new_size)
+
+
+def _group_size(spans: int) -> int:
+    return -(-spans // _GROUPS)
 
 
 def stable_seed(*parts: int | str) -> int:

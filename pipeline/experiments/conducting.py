@@ -83,7 +83,8 @@ def complete(
 def _need(run: Run) -> str:
     """Equal for runs that start from the same weights, and have the same tokens to train and be scored on."""
     recipe = run.recipe
-    return str([recipe.data, recipe.eval.marked(Decides.RESULTS), recipe.model.init_from, recipe.train.branch_from])
+    data = recipe.data, [(stage.weights, stage.block_size) for stage in recipe.stages]
+    return str([data, recipe.eval.marked(Decides.RESULTS), recipe.model.init_from, recipe.train.branch_from])
 
 
 def _check_inputs(runs: Sequence[Run]) -> Corpora:

@@ -130,7 +130,9 @@ def _run(rung: Scaled, output: Path) -> Run:
         if tasks and recipe.data.decontaminate is None
         else recipe.data,
         "eval": recipe.eval.model_copy(update={"every_steps": None, "samples": 0, "tasks": [], "task_limit": None}),
-        "checkpoint": recipe.checkpoint.model_copy(update={"keep_every_steps": None, "keep_best": False}),
+        "checkpoint": recipe.checkpoint.model_copy(
+            update={"keep_every_steps": None, "keep_steps": [], "keep_best": False}
+        ),
         "tags": [*recipe.tags, "ladder"],
     }
     settings = {"n_embd": rung.shape.n_embd, "tokens": rung.tokens}
@@ -140,7 +142,7 @@ def _run(rung: Scaled, output: Path) -> Run:
 def _size(scaled: Scaled) -> dict[str, Any]:
     model = {"n_embd": scaled.shape.n_embd, "parameters": scaled.shape.parameters}
     model["active_parameters"] = scaled.shape.active_parameters
-    return model | {"tokens": scaled.tokens, "steps": scaled.recipe.train.total_steps(), "flops": scaled.flops}
+    return model | {"tokens": scaled.tokens, "steps": scaled.steps, "flops": scaled.flops}
 
 
 def _rung(rung: Scaled, run: Run, failed: bool) -> Rung:

@@ -43,15 +43,19 @@ class Scaled:
 
     @property
     def tokens(self) -> int:
-        return self.recipe.train.total_steps() * self.recipe.train.batch_tokens
+        return sum(stage.tokens for stage in self.recipe.timeline())
+
+    @property
+    def steps(self) -> int:
+        return self.recipe.timeline()[-1].last_step
 
     @property
     def flops_per_token(self) -> int:
-        return self.shape.flops_per_token(self.recipe.data.block_size)
+        return self.flops // self.tokens
 
     @property
     def flops(self) -> int:
-        return self.tokens * self.flops_per_token
+        return sum(stage.tokens * self.shape.flops_per_token(stage.block_size) for stage in self.recipe.timeline())
 
     def with_width(self, width: float) -> "Scaled":
         """As near `width` as whole heads allow, with the same depth and proportions."""
@@ -74,20 +78,28 @@ class Scaled:
         return min(nearest, key=lambda each: abs(math.log(each.flops_per_token / wanted)))
 
     def with_length(self, share: float) -> "Scaled":
-        """On at most this share of the tokens, but at least one block.
+        """On at most this share of the tokens, but at least one block in each stage.
 
         The batch and the steps each go with its square root, as the best batch does. With the recipe's batch, a short
         run would measure its lack of steps.
         """
-        recipe, optimizer = self.recipe, self.recipe.optimizer
-        blocks = max(1, int(share * self.tokens) // recipe.data.block_size)
-        batch = max(1, min(round(recipe.batch_blocks * math.sqrt(share)), blocks // _LEAST_STEPS))
-        steps = blocks // batch
-        if optimizer.warmup_steps:
-            warmup = math.ceil(optimizer.warmup_steps * steps / recipe.train.total_steps())
-            recipe = recipe.model_copy(update={"optimizer": optimizer.model_copy(update={"warmup_steps": warmup})})
-        resized = recipe.with_train(steps=steps, tokens=None, batch_tokens=batch * recipe.data.block_size)
-        return Scaled(resized, self.config)
+        recipe, optimizer, stages, sizes = self.recipe, self.recipe.optimizer, self.recipe.timeline(), []
+        for stage in stages:
+            blocks = max(1, int(share * stage.tokens) // stage.block_size)
+            least_steps = math.ceil(_LEAST_STEPS * stage.steps / self.steps)
+            batch = max(1, min(round(stage.batch_tokens // stage.block_size * math.sqrt(share)), blocks // least_steps))
+            sizes.append({"steps": blocks // batch, "tokens": None, "batch_tokens": batch * stage.block_size})
+        if recipe.stages:
+            resized = [given.model_copy(update=size) for given, size in zip(recipe.stages, sizes, strict=True)]
+            recipe = recipe.with_train(batch_tokens=sizes[0]["batch_tokens"]).model_copy(update={"stages": resized})
+        else:
+            recipe = recipe.with_train(**sizes[0])
+        scaled, warmup, span = Scaled(recipe, self.config), optimizer.warmup_steps, optimizer.schedule_tokens
+        lengths = {
+            "warmup_steps": warmup and math.ceil(warmup * recipe.timeline()[0].steps / stages[0].steps),
+            "schedule_tokens": span and max(1, span * scaled.tokens // self.tokens),
+        }
+        return Scaled(recipe.model_copy(update={"optimizer": optimizer.model_copy(update=lengths)}), self.config)
 
     def _shape_keys(self, width: float) -> dict[str, Any]:
         """The `model` keys that change: the shared ones, and the family's other widths in `config`."""
@@ -161,7 +173,7 @@ def _rungs(target: Scaled, budget: float) -> list[Scaled]:
     first = bisect(tops, False, hi=len(tops) - 1, key=lambda top: ladder_below(top)[1] >= _LONG_ENOUGH * wanted_length)
     models, top_length = ladder_below(tops[first])
     rungs = [model.with_length(top_length * length) for model, length in models]
-    rungs = [rung for rung in rungs if rung.recipe.train.total_steps() >= _LEAST_STEPS]
+    rungs = [rung for rung in rungs if rung.steps >= _LEAST_STEPS]
     return rungs if len(rungs) >= _NEEDED_RUNGS else []
 
 

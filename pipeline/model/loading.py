@@ -37,7 +37,7 @@ def read_model(location: ModelLocation) -> PreTrainedModel:
     with reporting_failures(location.files):
         location.register_own_family()
     if location.checkpoint:
-        model = fill(skeleton(AutoConfig.from_pretrained(location.files)), location.checkpoint.reader().weights).eval()
+        model = fill(skeleton(AutoConfig.from_pretrained(location.config)), location.checkpoint.reader().weights).eval()
         model.generation_config = read_generation_config(location.files) or model.generation_config
     else:
         model = _read_published(location)

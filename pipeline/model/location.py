@@ -1,4 +1,4 @@
-"""What a MODEL argument names: a run folder, its best step, a checkpoint, a model folder or a Hub name."""
+"""What a MODEL argument names: a run, its best step or a stage's last, a checkpoint, a model folder or a Hub name."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -11,8 +11,8 @@ import yaml
 from safetensors import SafetensorError
 
 from pipeline.errors import UserError
-from pipeline.runs.checkpoints.format import BEST, MANIFEST, Checkpoint, find_checkpoint
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.checkpoints.format import MANIFEST, Checkpoint, find_checkpoint
+from pipeline.runs.folder import RunFolder, split_name
 
 # Our keys in config.json.
 TRAINED_CONTEXT = "clm_pipeline_trained_context"
@@ -29,6 +29,12 @@ class ModelLocation:
     """The folder or Hub name that has the config and the tokenizer, and the weights unless `checkpoint` has them."""
     description: str
     checkpoint: Checkpoint | None = None
+
+    @property
+    def config(self) -> str:
+        """What `AutoConfig` reads. A checkpoint has that of its stage."""
+        saved = self.checkpoint
+        return str(saved.run.config_at(saved.manifest.state.step)) if saved else self.files
 
     @property
     def run(self) -> RunFolder | None:
@@ -66,7 +72,7 @@ def read_config(name: str | Path) -> dict[str, Any]:
     location = locate(name, verify=False)
     with reporting_failures(name):
         location.register_own_family()
-        config: dict[str, Any] = AutoConfig.from_pretrained(location.files, trust_remote_code=False).to_dict()
+        config: dict[str, Any] = AutoConfig.from_pretrained(location.config, trust_remote_code=False).to_dict()
     return config | location.unrecorded_context(config)
 
 
@@ -83,13 +89,13 @@ def locate(name: str | Path, verify: bool = True) -> ModelLocation:
     run = RunFolder(path)
     if run.record.is_file() and run.model.is_dir():
         return ModelLocation(str(run.model), str(name))
-    best = path.name.endswith(BEST) and not path.exists()
-    if best or run.record.is_file() or (path / MANIFEST).is_file() or path.parent.name == run.checkpoints.name:
+    named = split_name(path)
+    if named or run.record.is_file() or (path / MANIFEST).is_file() or path.parent.name == run.checkpoints.name:
         checkpoint = find_checkpoint(path, Checkpoint.damage if verify else Checkpoint.visible_damage)
         if not checkpoint.run.setup.is_dir():
             raise UserError(f"{name} is outside its run folder, whose setup/ has the model's config and tokenizer.")
         step = checkpoint.path.name.replace("-", " ")
-        description = f"{name} at {step}" if best or run.record.is_file() else str(name)
+        description = f"{name} at {step}" if named or run.record.is_file() else str(name)
         return ModelLocation(str(checkpoint.run.setup), description, checkpoint)
     if path.exists():
         if not (path / "config.json").is_file():

@@ -58,14 +58,21 @@ def _config_on_disk(name: str) -> dict[str, Any] | None:
 
 def store_bytes(recipe: Recipe, shape: Shape) -> tuple[int, str]:
     """The size of the token stores, and how that was found."""
-    per_token = 1 if recipe.data.tokenizer == "bytes" else _BYTES_PER_TOKEN
-    counts = [_tokens_in(source, per_token) for source in recipe.data.sources]
+    per_token, counts = _bytes_per_token(recipe), source_tokens(recipe)
     tokens = sum(count or 0 for count in counts)
     basis = f"The corpus's size is from max_tokens, the dataset's name, or its files at {per_token} B of text a token."
     if None in counts:
-        tokens = max(tokens, recipe.train.total_steps() * recipe.train.batch_tokens)
+        tokens = max(tokens, sum(stage.tokens for stage in recipe.timeline()))
         basis = "The corpus can't be seen from here, and is taken to be as long as the run."
     return tokens * (2 if shape.vocab_size <= 2**16 else 4), basis
+
+
+def source_tokens(recipe: Recipe) -> list[int | None]:
+    return [_tokens_in(source, _bytes_per_token(recipe)) for source in recipe.data.sources]
+
+
+def _bytes_per_token(recipe: Recipe) -> int:
+    return 1 if recipe.data.tokenizer == "bytes" else _BYTES_PER_TOKEN
 
 
 def _tokens_in(source: Source, bytes_per_token: int) -> int | None:

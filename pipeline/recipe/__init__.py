@@ -9,6 +9,7 @@ from pipeline.recipe.schema import (
     OptimizerSettings,
     Recipe,
     Source,
+    Stage,
     TrainedTokenizer,
     TrainSettings,
 )
@@ -23,6 +24,7 @@ __all__ = [
     "OptimizerSettings",
     "Recipe",
     "Source",
+    "Stage",
     "TrainSettings",
     "TrainedTokenizer",
     "dump_recipe",

@@ -13,6 +13,7 @@ from pipeline.recipe.mistakes import explain
 from pipeline.recipe.parsing import parse, parse_file
 from pipeline.recipe.schema import Recipe
 from pipeline.recipe.schema.data import Source, unique_names
+from pipeline.recipe.schema.stages import merged
 from pipeline.recipe.shipped import RECIPES, find
 from pipeline.recipe.values import as_list
 
@@ -31,6 +32,8 @@ def load_recipe(recipe: str | Path, overrides: Iterable[str] | Mapping[str, Any]
         section, _, rest = key.partition(".")
         if section == "train":
             _drop_other_length(values.get("train"), {rest: value} if rest else value)
+        elif section == "stages" and value:
+            _drop_other_length(values.get("train"), dict.fromkeys(_LENGTHS, value))
         values = _override(values, key.split("."), value, key)
     try:
         return Recipe.model_validate(values)
@@ -59,7 +62,8 @@ def _with_ancestors(path: Path, descendants: tuple[Path, ...]) -> dict[str, Any]
         raise UserError(f"{path}: extends {name}, which leads back to this recipe.")
     inherited = _with_ancestors(parent, descendants)
     _drop_other_length(inherited.get("train"), values.get("train"))
-    return _merge(inherited, values)
+    _drop_other_length(inherited.get("train"), dict.fromkeys(_LENGTHS, values.get("stages") or None))
+    return merged(inherited, values)
 
 
 def _drop_other_length(old_train: Any, new_train: Any) -> None:
@@ -67,13 +71,6 @@ def _drop_other_length(old_train: Any, new_train: Any) -> None:
         for given, other in _LENGTHS.items():
             if new_train.get(given) is not None:
                 old_train.pop(other, None)
-
-
-def _merge(old: Any, new: Any) -> Any:
-    """Mappings merge key by key. Lists and single values are replaced."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return old | {key: _merge(old.get(key), value) for key, value in new.items()}
-    return new
 
 
 def _split_override(override: str) -> tuple[str, Any]:
@@ -88,10 +85,12 @@ def _split_override(override: str) -> tuple[str, Any]:
 
 def _override(values: Any, path: list[str], value: Any, key: str) -> Any:
     if not path:
-        return _merge(values, value)
+        return merged(values, value)
     if entry := _find_entry(values, path, key):
         (index, rest), items = entry, [] if values is None else list(as_list(values))
         old = items[index] if index < len(items) else None
+        if key.startswith("stages.") and isinstance(old, dict):
+            _drop_other_length(old := dict(old), {rest[0]: value} if rest else value)
         items[index : index + 1] = [_override({"files": old} if isinstance(old, str) else old, rest, value, key)]
         return items
     settings = values if isinstance(values, dict) else {}

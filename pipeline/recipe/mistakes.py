@@ -76,9 +76,13 @@ def _shown(problem: ErrorDetails) -> str:
 def _suggestion(key: str) -> str:
     parent, dot, name = key.rpartition(".")
     prefix = parent + dot
-    section = sections().get(re.sub(r"(sources|validation)\.\d+", "sources.N", prefix))
+    section = sections().get(re.sub(r"\.\d+", ".N", prefix).replace("validation.N", "sources.N"))
     siblings = [*section.model_fields, *([] if prefix else ["extends"])] if section else ["train"]
-    everywhere = {name: start + name for start, group in sections().items() for name in group.model_fields} | _SYNONYMS
+    groups = [
+        (start, group) for start, group in sections().items() if (start == "stages.N.") == key.startswith("stages.")
+    ]
+    everywhere = {name: start + name for start, group in groups for name in group.model_fields}
+    everywhere |= {} if key.startswith("stages.") else _SYNONYMS
     if name in everywhere and everywhere[name] != key:
         meant = everywhere[name]
     elif close := near_miss(name, siblings) or _same_but_for_a_word(name, siblings):

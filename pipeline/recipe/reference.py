@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from pipeline.recipe.schema import Recipe, Settings, Source
+from pipeline.recipe.schema import Recipe, Settings, Source, StageSettings
 
 _EXTENDS = "A shipped name, or a path relative to this recipe, whose settings this one starts from."
 
@@ -20,7 +20,7 @@ def sections() -> dict[str, type[Settings]]:
             found[f"{name}."] = field.annotation
         if name == "data":
             found["data.sources.N."] = Source
-    return found
+    return found | {"stages.N.": StageSettings}
 
 
 def json_schema() -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """The learning rate as a function of the step."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pipeline.recipe import OptimizerSettings
+from pipeline.recipe.schema.stages import Stage, stage_at, tokens_through
 
 _DEFAULT_WARMUP_SHARE = 0.02
 _DEFAULT_FLOORS = {"cosine": 0.1, "wsd": 0.0}
@@ -17,11 +18,12 @@ class Schedule:
     branch_step: int = 0
     parent_learning_rates: Mapping[str, float] | None = None
     """At `branch_step`, for `optimizer.branch_ramp_steps` to start from."""
+    stages: Sequence[Stage] = ()
 
     @property
     def warmup_steps(self) -> int:
         given = self.settings.warmup_steps
-        return round(_DEFAULT_WARMUP_SHARE * self.steps) if given is None else given
+        return round(_DEFAULT_WARMUP_SHARE * self._span) if given is None else given
 
     def learning_rates(self, step: int) -> dict[str, float]:
         """`lr` and `muon_lr` at `step`, which counts from 1 to `steps`."""
@@ -32,13 +34,28 @@ class Schedule:
         return {key: getattr(self.settings, key) * self._share_of_peak(step) for key in ("lr", "muon_lr")}
 
     def _share_of_peak(self, step: int) -> float:
-        settings, steps, warmup = self.settings, self.steps, self.warmup_steps
+        if self.stages and (stage := stage_at(self.stages, step)).lr:
+            start, end = stage.lr
+            return end + (start - end) * (stage.last_step - step) / stage.steps
+        settings, span, done = self.settings, self._span, min(self._span, self._done(step))
+        warmup = self.warmup_steps if settings.warmup_steps is None else self._done(self.warmup_steps)
         floor = _DEFAULT_FLOORS[settings.schedule] if settings.min_lr_fraction is None else settings.min_lr_fraction
-        if step <= warmup:
-            return step / max(1, warmup)
+        if done <= warmup:
+            return done / max(1, warmup)
         if settings.schedule == "cosine":
-            height = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+            height = (1 + math.cos(math.pi * (done - warmup) / (span - warmup))) / 2
         else:
-            decay = min(round(settings.decay_fraction * steps), steps - warmup)
-            height = min(1.0, (steps - step) / decay) if decay else 1.0
+            decay = min(round(settings.decay_fraction * span), span - warmup)
+            height = min(1.0, (span - done) / decay) if decay else 1.0
         return floor + (1 - floor) * height
+
+    def _done(self, step: int) -> float:
+        """The schedule goes by tokens, which it counts in batches of the first stage."""
+        if len(self.stages) < 2:
+            return step
+        return tokens_through(self.stages, step) / self.stages[0].batch_tokens + max(0, step - self.steps)
+
+    @property
+    def _span(self) -> float:
+        tokens = self.settings.schedule_tokens
+        return tokens / self.stages[0].batch_tokens if tokens else self._done(self.steps)

@@ -249,9 +249,15 @@ def _loss(pen: _Pen) -> Iterator[Trace]:
     yield from pen.noisy_column("loss", "training loss")
     yield from pen.scores(LOSS, "validation loss", "dot")
     yield pen.incidents("restart", lambda run: [one.start["step"] for one in run.launches[1:]], "triangle-up", 0.025)
+    for name in dict.fromkeys(name for run in pen.runs for name in run.stage_starts):
+        yield pen.incidents(f"stage {name}", partial(_start_of, name), "triangle-right", 0.885)
     yield pen.incidents("skipped", lambda run: run.skipped_steps, "x", 0.025)
     yield pen.incidents("spike", lambda run: [spike["step"] for spike in run.spikes], "diamond", 0.975)
     yield pen.incidents("rollback", lambda run: [back["step"] for back in run.rollbacks], "triangle-left", 0.93)
+
+
+def _start_of(stage: str, run: History) -> list[int]:
+    return [run.stage_starts[stage]] if stage in run.stage_starts else []
 
 
 def _scores(measure: Measure, skip_untrained: bool, pen: _Pen) -> Iterator[Trace]:

@@ -1,5 +1,6 @@
 """A ladder's result: its rungs and its forecast, as `ladder.json` stores them and `plan` reads them."""
 
+import re
 import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -128,6 +129,10 @@ class LadderResult(_Record):
 def loss_settings(recipe: Recipe) -> dict[str, str]:
     """The settings that a forecast is of. A length is the same in steps as in tokens, and any seed will do."""
     in_steps = recipe.with_train(steps=recipe.train.total_steps(), tokens=None)
+    if recipe.stages:
+        pairs = zip(recipe.stages, recipe.timeline(), strict=True)
+        stages = [given.model_copy(update={"steps": stage.steps, "tokens": None}) for given, stage in pairs]
+        in_steps = recipe.model_copy(update={"stages": stages})
     settings = marked(flatten(in_steps.model_dump(mode="json"), by_name=False))
     # A tokenizer to train has other keys than a named one, and a key that one side lacks is not compared.
     return settings | {
@@ -138,8 +143,8 @@ def loss_settings(recipe: Recipe) -> dict[str, str]:
 
 
 def changed_loss_settings(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    """A key that only one has is new in a release, unless it is a source's."""
-    keys = [key for key in old | new if (key in old and key in new) or key.endswith((".files", ".hub"))]
+    """A key that only one has is new in a release, unless it is a source's or a stage's."""
+    keys = [key for key in old | new if (key in old and key in new) or re.search(r"^stages\.|\.(files|hub)$", key)]
     return changed_settings(*({key: side[key] for key in keys if key in side} for side in (old, new)))
 
 

@@ -19,7 +19,7 @@ from pipeline.runs.journal import read_lines
 from pipeline.runs.status import Condition, condition
 
 _COLUMNS = ("step", "tokens", "seconds", "loss", "lr", "grad_norm", "tokens_per_second", "mfu", "skipped")
-_NOT_CURVES = frozenset({*_COLUMNS, "tasks", "spike"})
+_NOT_CURVES = frozenset({*_COLUMNS, "tasks", "spike", "stage"})
 
 Series = tuple[np.ndarray, np.ndarray]
 """Steps, and a value at each."""
@@ -71,6 +71,12 @@ class History:
     @property
     def identity(self) -> dict[str, Any]:
         return self.record.get("identity") or {}
+
+    @property
+    def stage_starts(self) -> dict[str, int]:
+        """The first step of each stage that has begun, but for the first stage."""
+        later, last = self.identity.get("stages", [])[1:], self.last("step") or 0
+        return {stage["name"]: stage["first_step"] for stage in later if stage["first_step"] <= last}
 
     @property
     def is_finished(self) -> bool:

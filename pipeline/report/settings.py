@@ -104,7 +104,7 @@ def _clipped(text: str, length: int) -> str:
 
 def _schema_key(key: str) -> str:
     """`data.sources` for all that lies inside that setting."""
-    return ".".join(key.split(".")[:2])
+    return "stages" if key.startswith("stages.") else ".".join(key.split(".")[:2])
 
 
 def _keys_of(recipe: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,9 +7,10 @@ from typing import Any
 from pipeline.errors import UserError
 from pipeline.recipe import Decides, OptimizerSettings, Recipe
 from pipeline.recipe.schedule import Schedule
+from pipeline.recipe.schema.stages import stage_at, tokens_through
 from pipeline.runs.checkpoints.format import Checkpoint, RunState, find_checkpoint, saved_steps
 from pipeline.runs.folder import RunFolder
-from pipeline.runs.identity import Identity, changes, settings_identity
+from pipeline.runs.identity import Identity, changes, settings_identity, stages_in
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,10 @@ class Origin:
         self.check(identity)
         return identity
 
-    def schedule(self, settings: OptimizerSettings, steps: int) -> Schedule:
-        return Schedule(settings, steps, self.step, self.branch.learning_rates if self.branch else None)
+    def schedule(self, identity: Identity) -> Schedule:
+        settings = {key.removeprefix("optimizer."): identity[key] for key in identity if key.startswith("optimizer.")}
+        rates = self.branch.learning_rates if self.branch else None
+        return Schedule(OptimizerSettings(**settings), identity["train.steps"], self.step, rates, stages_in(identity))
 
     def check(self, identity: Identity) -> None:
         if not (parent := self.parent):
@@ -66,7 +69,17 @@ class Origin:
             raise UserError(
                 f"train.branch_from is at step {self.step}, and this run would end at step {identity['train.steps']}. "
                 "train.steps and train.tokens count from the start of the first run: raise the one that is set."
+                if "stages" not in identity
+                else f"train.branch_from is at step {self.step}, where the stages have ended. Add one after them."
             )
+        stages, config = stages_in(identity), stage_at(stages_in(parent.manifest.identity), self.step).config
+        if "stages" in identity and (tokens := tokens_through(stages, self.step)) != self.tokens:
+            raise UserError(
+                f"train.branch_from has had {self.tokens:,} tokens in {self.step:,} steps, and these stages give those "
+                f"steps {tokens:,}. Stages count from the start of the first run: list its steps as they were taken."
+            )
+        if config and stage_at(stages, self.step).config != config:
+            raise UserError(f"At train.branch_from a stage had set the config {config}. Keep that stage in the branch.")
 
 
 def find_origin(recipe: Recipe) -> Origin:
@@ -79,12 +92,8 @@ def find_origin(recipe: Recipe) -> Origin:
     parent = find_checkpoint(Path(path), Checkpoint.visible_damage)
     if parent.run.path == run.path.resolve():
         raise UserError(f"train.branch_from starts a new run, so it needs a run_dir other than {run.path}.")
-    state, identity, record = parent.manifest.state, parent.manifest.identity, parent.run.read_record()
-    settings = {
-        key.removeprefix("optimizer."): value for key, value in identity.items() if key.startswith("optimizer.")
-    }
-    schedule = recorded_origin(record).schedule(OptimizerSettings(**settings), identity["train.steps"])
-    rates = schedule.learning_rates(state.step)
+    state = parent.manifest.state
+    rates = recorded_origin(parent.run.read_record()).schedule(parent.manifest.identity).learning_rates(state.step)
     return Origin(
         BranchPoint(path, state.step, state.tokens, parent.manifest.checksum, rates, lineage(parent.run, state)), parent
     )
@@ -95,27 +104,35 @@ def recorded_origin(record: dict[str, Any] | None) -> Origin:
 
 
 def lineage(run: RunFolder, state: RunState) -> list[dict[str, Any]]:
-    """Each run that led to `state`, oldest first and `run` last, with the tokens that it read from each source."""
+    """Each run or stage that led to `state`, oldest first, with the tokens that it read from each source."""
     record = run.read_record() or {}
     if "mixture" not in record:
         return []
-    origin = recorded_origin(record)
-    sources = [
-        {
-            "name": use["name"],
-            "digest": digest,
-            "tokens": use["tokens"],
-            "trained_tokens": round(use["share"] * (state.tokens - origin.tokens)),
-        }
-        for use, digest in zip(record["mixture"], record["identity"]["data.sources"], strict=True)
-    ]
-    stage = {"run": run.path.resolve().name, "id": record["id"], "first_step": origin.step + 1, "last_step": state.step}
-    stage |= {
-        "init_from": record["identity"]["model.init_from"],
-        "datasets": record.get("datasets", []),
-        "sources": sources,
-    }
-    return [*(origin.branch.lineage if origin.branch else ()), stage]
+    origin, identity = recorded_origin(record), record["identity"]
+    found = list(origin.branch.lineage if origin.branch else ())
+    digests = [identity["data.sources"], *(mixture["data.sources"] for mixture in identity.get("data.mixtures", ()))]
+    for stage, uses, read in zip(
+        stages_in(identity), record.get("mixtures", [record["mixture"]]), digests, strict=True
+    ):
+        first, last = max(stage.first_step, origin.step + 1), min(stage.last_step, state.step)
+        if first > last:
+            continue
+        tokens = (last + 1 - first) * stage.batch_tokens
+        sources = [
+            {
+                "name": use["name"],
+                "digest": digest,
+                "tokens": use["tokens"],
+                "trained_tokens": round(use["share"] * tokens),
+            }
+            for use, digest in zip(uses, read, strict=True)
+        ]
+        entry = {"run": run.path.resolve().name, "id": record["id"], "first_step": first, "last_step": last}
+        entry |= {"init_from": identity["model.init_from"], "datasets": record.get("datasets", []), "sources": sources}
+        if stage.name:
+            entry |= {"stage": stage.name, "batch_tokens": stage.batch_tokens, "block_size": stage.block_size}
+        found.append(entry)
+    return found
 
 
 def record_of(origin: Origin) -> dict[str, Any] | None:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import xxhash
 
 from pipeline.console import warn_once
+from pipeline.errors import UserError
 from pipeline.storage import read_versioned, write_json
 
 FORMAT = 1
@@ -84,6 +85,15 @@ class RunFolder:
         """The model's config and its tokenizer, which with a checkpoint make a model."""
         return self.path / "setup"
 
+    def config_from(self, step: int) -> Path:
+        """The model's config from that step on, where a stage changes it."""
+        return self.setup / f"config-from-step-{step}.json"
+
+    def config_at(self, step: int) -> Path:
+        firsts = [int(path.stem.rpartition("-")[2]) for path in self.setup.glob("config-from-step-*.json")]
+        begun = [first for first in firsts if first <= max(1, step)]
+        return self.config_from(max(begun)) if begun else self.setup / "config.json"
+
     @property
     def model(self) -> Path:
         return self.path / "model"
@@ -107,6 +117,10 @@ class RunFolder:
     def is_finished(self) -> bool:
         status = self.read_status()
         return status is not None and status.state == "finished" and self.model.is_dir() and bool(self.read_summary())
+
+    def is_finished_at(self, step: int) -> bool:
+        """A finished run goes on when it gains a stage."""
+        return self.is_finished and (self.read_summary() or {}).get("steps") == step
 
     @property
     def has_diverged(self) -> bool:
@@ -142,6 +156,26 @@ class RunFolder:
         write_json(
             self.status, {"format": FORMAT, "time": time} | asdict(Status(state, step, reason, launch, diverged))
         )
+
+
+def split_name(path: Path) -> tuple[RunFolder, str] | None:
+    """The parts of `RUN:best` or `RUN:STAGE`."""
+    run, _, name = str(path).rpartition(":")
+    return (RunFolder(Path(run)), name) if run and "/" not in name and not path.exists() else None
+
+
+def end_of_stage(run: RunFolder, name: str) -> Path:
+    """Its checkpoint."""
+    if not (record := run.read_record()):
+        raise UserError(f"{run.path} is not a run folder, so it has no stage {name}.")
+    ends = {stage["name"]: stage["last_step"] for stage in (record["identity"] or {}).get("stages", ())}
+    if name not in ends:
+        raise UserError(
+            f"{run.path} has no stage {name}. After a run and a colon comes {' or '.join([*ends, 'best'])}."
+        )
+    if not (path := run.checkpoints / f"step-{ends[name]}").is_dir():
+        raise UserError(f"The stage {name} ends at step {ends[name]:,}, of which {run.path} has no checkpoint.")
+    return path
 
 
 def _checksum(record: dict[str, Any]) -> str:

@@ -1,13 +1,15 @@
 """What makes two launches the same run. The schema marks the settings that do."""
 
 from collections.abc import Mapping
-from itertools import product
+from dataclasses import asdict, replace
+from itertools import product, zip_longest
 from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.ingest.files import would_match
-from pipeline.recipe import Decides, Recipe, Source
+from pipeline.recipe import Decides, Recipe, Source, Stage
 from pipeline.recipe.schema.model import CONFIG_KEYS
+from pipeline.runs.checkpoints.format import saved_steps
 from pipeline.runs.folder import RunFolder
 
 Identity = dict[str, Any]
@@ -27,6 +29,7 @@ _BEFORE_THE_KEY: Identity = {
     "optimizer.decay": ["matrices", "embeddings"],
     "optimizer.base_width": None,
     "optimizer.branch_ramp_steps": 0,
+    "optimizer.schedule_tokens": None,
 }
 _OF_A_CONFIG = ("architecture", *CONFIG_KEYS)
 
@@ -41,7 +44,21 @@ def settings_identity(recipe: Recipe, steps_before: int = 0, tokens_before: int 
         identity = {k: v for k, v in identity.items() if v is not None or k.removeprefix("model.") not in _OF_A_CONFIG}
     else:
         identity["model.n_positions"] = recipe.model.n_positions or recipe.data.block_size
-    return identity | {"train.steps": recipe.train.total_steps(steps_before, tokens_before)}
+    stages = recipe.timeline(steps_before, tokens_before)
+    if recipe.stages:  # Weights are compared by the shares that they lead to.
+        identity["stages"] = [asdict(replace(stage, weights={})) for stage in stages]
+    return identity | {"train.steps": stages[-1].last_step}
+
+
+def stages_in(identity: Mapping[str, Any]) -> list[Stage]:
+    if stages := identity.get("stages"):
+        return [Stage(**values) for values in stages]
+    return [Stage(None, 1, identity["train.steps"], identity["train.batch_tokens"], identity["data.block_size"])]
+
+
+def steps_taken(run: RunFolder) -> int:
+    """Those after the newest checkpoint will be taken again. The first stage has begun in any case."""
+    return max([1, *saved_steps(run)])
 
 
 def with_old_values(identity: Mapping[str, Any]) -> Identity:
@@ -49,8 +66,14 @@ def with_old_values(identity: Mapping[str, Any]) -> Identity:
     return _BEFORE_THE_KEY | dict(identity)
 
 
-def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """In words. `new` may be only a part of an identity."""
+def changes(old: Mapping[str, Any], new: Mapping[str, Any], taken: int | None = None) -> list[str]:
+    """In words. `new` may be only a part of an identity. Stages that begin after step `taken` may differ."""
+    if "stages" in old or "stages" in new:
+        if changed := _stage_changes(old, new, taken):
+            return changed
+        # What a new length does to the schedule is for `keeping_its_schedule` to judge.
+        left_out = ("stages", "data.mixtures", *(("train.steps", "optimizer.schedule_tokens") if taken else ()))
+        new = {key: value for key, value in new.items() if key not in left_out}
     if ":" in (old.get("model.architecture") or "") and "model.config" not in old:
         # A class described this model, and its recipe may have been upgraded. Its stored config is compared instead.
         kept = ("model.init_from", "model.mask_documents", "model.attn_pdrop")
@@ -67,8 +90,25 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
         changed = [key for key in changed if key not in implied]
     if "data.weights" in changed:
         was, now = (", ".join(side["data.weights"]) for side in (old, new))
-        words["data.weights"] = f"the sources' shares were {was} and are now {now}"
+        where = f"in the stage {old['stages'][0]['name']}, " if "stages" in old else ""
+        words["data.weights"] = f"{where}the sources' shares were {was} and are now {now}"
     return [words.get(key) or f"{key} was {old[key]} and is now {new[key]}" for key in changed]
+
+
+def _stage_changes(old: Mapping[str, Any], new: Mapping[str, Any], taken: int | None) -> list[str]:
+    begun = [stage for stage in stages_in(old) if stage.first_step <= (taken or stage.first_step)]
+    changed = []
+    stages = stages_in(new) if "train.steps" in new else begun
+    for was, now in zip_longest(begun, stages[: len(begun)] if taken else stages):
+        name = f"the stage {(was and was.name) or now.name}{', which has begun,' if taken else ''}"
+        if not (was and now):
+            return [*changed, f"{name} is {'gone' if was else 'new'}"]
+        keys = ("name",) if was.name else ()
+        for key in (*keys, "steps", "batch_tokens", "block_size", "lr", "config"):
+            if getattr(was, key) != getattr(now, key):
+                changed.append(f"{name} had {key} {getattr(was, key)} and now has {getattr(now, key)}")
+    mixtures = zip(begun[1:], old.get("data.mixtures", ()), new.get("data.mixtures", ()), strict=False)
+    return changed + [f"the stage {stage.name} had other weights or text" for stage, was, now in mixtures if was != now]
 
 
 def refuse_another_run(run: RunFolder, identity: Identity) -> None:
@@ -82,10 +122,13 @@ def refuse_another_run(run: RunFolder, identity: Identity) -> None:
             raise UserError(
                 f"{run.path} is not a run folder, and its {taken[0]} would be lost. Choose another run_dir."
             )
-    elif run.has_progress and record["identity"] and (changed := changes(record["identity"], identity)):
+    elif (
+        run.has_progress and record["identity"] and (changed := changes(record["identity"], identity, steps_taken(run)))
+    ):
         raise UserError(
-            f"{run.path} holds a different run: {'; '.join(changed)}. Choose another run_dir. To carry on from this "
-            f"run with a new learning rate, length, batch or mixture, also set train.branch_from={run.path}, and "
+            f"{run.path} holds a different run: {'; '.join(changed)}. Choose another run_dir, or resume it as it began "
+            f"with `pipeline train {run.recipe} run_dir={run.path}`. To carry on from this run with a new "
+            f"learning rate, length, batch or mixture, also set train.branch_from={run.path}, and "
             "optimizer.branch_ramp_steps so that the learning rate doesn't jump."
         )
 

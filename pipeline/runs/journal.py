@@ -11,6 +11,7 @@ from typing import Any
 import orjson
 
 from pipeline.console import warn_once
+from pipeline.storage import write_text
 
 _READ_BYTES = 2**14
 
@@ -58,6 +59,14 @@ def rewind(path: Path, step: int | None = None) -> None:
     """Cut off a partial last line, and any lines after `step`."""
     if path.exists():
         os.truncate(path, next((end for line, end in _backwards(path) if step is None or line["step"] <= step), 0))
+
+
+def drop_after(path: Path, step: int) -> None:
+    """For a short file whose lines are in no order."""
+    if path.exists():
+        write_text(
+            path, "".join(orjson.dumps(line).decode() + "\n" for line in read_lines(path) if line["step"] <= step)
+        )
 
 
 def _backwards(path: Path) -> Iterator[tuple[dict[str, Any], int]]:

@@ -64,7 +64,9 @@ def _circumstances(recipe: Recipe) -> tuple[dict[str, Any] | None, Context]:
     else:
         history = _exported_history(recipe.model.init_from)
     tokenizer = _own_tokenizer(recipe, earlier, record) if earlier and record else None
-    return record, Context(recipe.eval.task_names, recipe.eval.sets, history, resumes, tokenizer)
+    return record, Context(
+        recipe.eval.task_names, recipe.eval.sets, history, resumes, tokenizer, [*recipe.trained_sources]
+    )
 
 
 def _run_at(name: str | None) -> RunFolder | None:

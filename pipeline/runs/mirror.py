@@ -157,7 +157,7 @@ class Mirror:
         mine = mine if mine and mine["id"] else None  # With its record lost, only the recipe says which run this is.
         if mine and mine["id"] == theirs["id"]:
             return
-        if changed := changes(theirs["identity"], mine["identity"] if mine else identity):
+        if changed := changes(theirs["identity"], mine["identity"] if mine else identity, taken=1):
             raise UserError(f"{name} holds a different run: {'; '.join(changed)}. {remedy}")
         if mine and has_checkpoint:  # With none, it is this run's own first try, on a machine that was lost.
             raise UserError(f"{name} holds another run than {self._run.path} does. {remedy}")

@@ -5,9 +5,11 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
+from pipeline.recipe.schema.stages import tokens_through
 from pipeline.runs import journal
 from pipeline.runs.checkpoints.format import checkpoint_path, saved_steps
 from pipeline.runs.folder import RunFolder
+from pipeline.runs.identity import stages_in
 from pipeline.runs.lock import RunLock
 
 Condition = Literal["not started", "alive", "stalled", "dead", "stopped", "failed", "finished"]
@@ -39,6 +41,11 @@ def snapshot(run: RunFolder) -> Snapshot:
     last = recent[-1] if recent else {}
     step, steps = last.get("step", 0), record.get("steps") or (record.get("identity") or {}).get("train.steps")
     pace = (last["seconds"] - recent[0]["seconds"]) / (step - recent[0]["step"]) if len(recent) > 1 else None
+    left: float = steps - step if steps else 0
+    if "stages" in (identity := record.get("identity") or {}) and pace:  # in batches like the recent ones
+        stages = stages_in(identity)
+        batch = (last["tokens"] - recent[0]["tokens"]) / (step - recent[0]["step"])
+        left = (tokens_through(stages, steps or 0) - tokens_through(stages, step)) / batch
     speeds = [line["tokens_per_second"] for line in recent[-20:] if line.get("tokens_per_second")]
     saved = max(saved_steps(run), default=None)
     return Snapshot(
@@ -51,7 +58,7 @@ def snapshot(run: RunFolder) -> Snapshot:
         steps=steps,
         loss=last.get("loss"),
         tokens_per_second=statistics.median(speeds) if speeds else None,
-        seconds_left=0.0 if step == steps else pace * (steps - step) if pace and steps else None,
+        seconds_left=0.0 if step == steps else pace * left if pace and steps else None,
         checkpoint_step=saved,
         checkpoint_age_seconds=None
         if saved is None

@@ -9,7 +9,7 @@ from pipeline.parallel import Engine
 from pipeline.parallel.distributed import damage_to
 from pipeline.recipe import Recipe
 from pipeline.runs.checkpoints import rotation
-from pipeline.runs.checkpoints.format import Checkpoint, RunState, checkpoint_path, saved_steps
+from pipeline.runs.checkpoints.format import Checkpoint, RunState, SpikeState, checkpoint_path, saved_steps
 from pipeline.runs.checkpoints.packing import pack, unpack
 from pipeline.runs.checkpoints.saving import Saver
 from pipeline.runs.folder import RunFolder
@@ -46,7 +46,7 @@ class Checkpointer:
     def is_due(self, state: RunState) -> bool:
         settings = self.recipe.checkpoint
         by_step = any(every and state.step % every == 0 for every in (settings.every_steps, settings.keep_every_steps))
-        return by_step or (settings.keep_best and state.step == state.best_step)
+        return by_step or state.step in settings.keep_steps or (settings.keep_best and state.step == state.best_step)
 
     def is_overdue(self) -> bool:
         """By this process's clock. The others must be told."""
@@ -74,6 +74,8 @@ class Checkpointer:
         )
         self.callbacks.load_state_dict(extra)
         state = checkpoint.manifest.state
+        if state.step + 1 == self.sampler.stage.first_step:  # A new stage's losses are judged only by each other.
+            state = state.replace(spikes=SpikeState())
         [lost, *_] = from_every_process(
             self.recipe.checkpoint.keep_best and state.best_step not in saved_steps(self.run)
         )
@@ -87,7 +89,7 @@ class Checkpointer:
         self.saver.wait()
         processes, jump = self.engine.spec.parallelism.processes, state.spikes.jump_step or state.step
         # The step before the jump may be the cause: its loss was measured before its update.
-        steps = [step for step in rotation.stable_steps(self.run) if step < jump]
+        steps = [step for step in rotation.stable_steps(self.run) if self.sampler.stage.first_step - 1 <= step < jump]
         target = int(from_every_process(next((step for step in steps if step < jump - 1), min(steps, default=-1)))[0])
         tries = sum(abs(rollback.step - jump) < _NEARBY_STEPS for rollback in self.sampler.rollbacks)
         checkpoint = Checkpoint(checkpoint_path(self.run, target))

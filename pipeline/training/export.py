@@ -27,7 +27,6 @@ from pipeline.model.location import BUFFERS, is_hub_name, read_config, read_gene
 from pipeline.model.weights import skeleton
 from pipeline.recipe import Recipe, load_recipe
 from pipeline.runs.checkpoints.format import Checkpoint, checkpoint_path, find_checkpoint, saved_steps, write_tensors
-from pipeline.runs.folder import RunFolder
 from pipeline.runs.lineage import EXPORT_FILE, for_export
 from pipeline.storage import replacing_folder, write_json
 from pipeline.training.summary import summarize, when_reached
@@ -51,13 +50,13 @@ def finish(run: "PreparedRun", device: torch.device) -> dict[str, Any]:
         "peak_memory_bytes": peak_memory_bytes(device),
         "platform": platform.platform(),
     }
-    _write_model([checkpoint], folder.model, run.recipe, _stored_config(folder), summary)
+    _write_model([checkpoint], folder.model, run.recipe, _stored_config(checkpoint), summary)
     write_json(folder.summary, summary)
     return summary
 
 
 def export_checkpoint(name: str | Path, destination: Path, average: int = 1) -> Checkpoint:
-    """`name` is a checkpoint, a run folder for its newest, or `RUN:best`.
+    """`name` is a checkpoint, a run folder for its newest, `RUN:best` or `RUN:STAGE`.
 
     The weights are the mean of the `average` checkpoints that end with that one.
     """
@@ -73,15 +72,15 @@ def export_checkpoint(name: str | Path, destination: Path, average: int = 1) -> 
             f"step, not {average}. A run keeps as many as checkpoint.keep says."
         )
     earlier = [find_checkpoint(checkpoint_path(run, step)) for step in reversed(steps[: average - 1])]
-    config = _stored_config(run)
+    config = _stored_config(checkpoint)
     _write_model(
         [*earlier, checkpoint], destination.resolve(), load_recipe(run.recipe), config, summarize(checkpoint, config)
     )
     return checkpoint
 
 
-def _stored_config(run: RunFolder) -> ModelConfig:
-    values = read_config(run.setup)
+def _stored_config(checkpoint: Checkpoint) -> ModelConfig:
+    values = read_config(checkpoint.path)
     return ModelConfig(find_family(values.pop("model_type")), values)
 
 
@@ -168,6 +167,7 @@ def _model_card(
     for source in (source for stage in stages for source in stage["sources"]):
         earlier = sources.get(source["digest"], {}).get("trained_tokens", 0)
         sources[source["digest"]] = source | {"trained_tokens": earlier + source["trained_tokens"]}
+    trained = {name for stage in recipe.timeline() if stage.first_step <= steps[-1] for name in stage.weights}
     start = stages[0]["init_from"] if stages else recipe.model.init_from
     return templates.get_template("card.md.jinja").render(
         name=name,
@@ -176,7 +176,7 @@ def _model_card(
         shape=config.shape,
         context=trained_context(config.outline.config) or recipe.data.block_size,
         tokenizer=tokenizer,
-        chats=any(source.format == "chat" and source.weight != 0 for source in recipe.data.sources),
+        chats=any(source.format == "chat" for name, source in recipe.trained_sources.items() if name in trained),
         steps=steps,
         recipe=recipe,
         summary=summary,

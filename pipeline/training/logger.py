@@ -1,14 +1,15 @@
 """Tells everyone what happened: the run folder, the trackers and the terminal. Only the main process does."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from pipeline.console import Progress, duration, perplexity, say
 from pipeline.display import task_scores
 from pipeline.processes import Processes
-from pipeline.recipe import Recipe
+from pipeline.recipe import Recipe, Stage
+from pipeline.recipe.schema.stages import tokens_through
 from pipeline.runs import journal
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.lock import RunLock
@@ -19,16 +20,21 @@ class Logger:
     """`peak_tokens_per_second` is at the hardware's full FLOP/s, where that is known."""
 
     def __init__(
-        self, run: RunFolder, lock: RunLock, recipe: Recipe, steps: int, peak_tokens_per_second: float | None
+        self,
+        run: RunFolder,
+        lock: RunLock,
+        recipe: Recipe,
+        stages: Sequence[Stage],
+        peak_tokens_per_second: float | None,
     ) -> None:
         self._run = run
         self._lock = lock
         self._recipe = recipe
-        self._steps = steps
+        self._stages, self._steps = stages, stages[-1].last_step
         self._peak = peak_tokens_per_second
         self._is_main = Processes.from_launcher().is_main
         self._trackers: Trackers | None = None
-        self._progress = Progress(steps)
+        self._progress = Progress(self._steps)
         self._speeds: list[float] = []
 
     @contextmanager
@@ -37,10 +43,11 @@ class Logger:
         with self._progress:
             yield
 
-    def track_with(self, trackers: Trackers) -> None:
+    def track_with(self, trackers: Trackers, start: bool) -> None:
         """The caller closes them, since how a run ended is known only after its export."""
         if self._is_main:
-            trackers.start(self._first_step)
+            if start:
+                trackers.start(self._first_step)
             self._trackers = trackers
 
     def speed(self, step_seconds: float) -> dict[str, float]:
@@ -82,6 +89,7 @@ class Logger:
         )
         if self._is_main:
             journal.rewind(self._run.metrics, to_step)
+            journal.drop_after(self._run.evaluations, to_step)
         if self._trackers:
             self._trackers.roll_back(to_step + 1)
 
@@ -96,7 +104,7 @@ class Logger:
             say(f"step {step}: skipped, because its gradient is not finite")
         self._speeds = [*self._speeds[-19:], metrics["tokens_per_second"]]
         speed = sorted(self._speeds)[len(self._speeds) // 2]
-        left = duration((self._steps - step) * self._recipe.train.batch_tokens / speed)
+        left = duration((tokens_through(self._stages, self._steps) - tokens_through(self._stages, step)) / speed)
         mfu = f"  MFU {metrics['mfu']:.0%}" if "mfu" in metrics else ""
         text = f"step {step}/{self._steps}  loss {metrics['loss']:.3f}  lr {metrics['lr']:.2e}  {speed:,.0f} tokens/s"
         self._progress.update(step, f"{text}{mfu}  {left} left")

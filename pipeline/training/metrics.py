@@ -11,6 +11,7 @@ class Metrics(TypedDict, total=False):
     """A line of `metrics.jsonl`, which also has whatever callbacks log."""
 
     step: int
+    stage: str
     tokens: int
     seconds: float
     lr: float

@@ -3,6 +3,7 @@
 from pipeline.console import say
 from pipeline.devices import device_name
 from pipeline.model.comparison import describe_paths
+from pipeline.model.config import ModelConfig
 from pipeline.parallel import EngineSpec
 from pipeline.recipe import Recipe
 from pipeline.recipe.schedule import Schedule
@@ -15,18 +16,42 @@ _MANY_EPOCHS = 10
 _LEARNING_RATE_JUMP = 1.25
 
 
-def announce(
-    recipe: Recipe, spec: EngineSpec, sampler: Sampler, schedule: Schedule, origin: Origin, start: Checkpoint | None
-) -> None:
-    steps, engine, count = schedule.steps, spec.parallelism.name, spec.parallelism.processes.count
-    shape = spec.config.shape
+def announce_run(recipe: Recipe, config: ModelConfig, sampler: Sampler, schedule: Schedule) -> None:
+    steps, shape, stages = schedule.steps, config.shape, schedule.stages
     active = f" ({shape.active_parameters:,} active)" if shape.active_parameters < shape.parameters else ""
+    length = f"in {len(stages)} stages" if len(stages) > 1 else f"of {recipe.train.batch_tokens:,} tokens"
     say(
-        f"Training a {spec.config.family.model_type} of {shape.parameters:,} parameters{active} for "
-        f"{steps:,} steps of {recipe.train.batch_tokens:,} tokens, in {recipe.run_dir}"
+        f"Training a {config.family.model_type} of {shape.parameters:,} parameters{active} for "
+        f"{steps:,} steps {length}, in {recipe.run_dir}"
     )
     for use in sampler.use(steps):
         say(f"  {use.name}: {use.share:.1%} of the mixture, {use.epochs:,.2f} epochs of its {use.tokens:,} tokens")
+    if schedule.warmup_steps >= steps and not stages[0].lr:
+        say(
+            f"warning: optimizer.warmup_steps is {schedule.warmup_steps:,} and the run has {steps:,} steps, so the "
+            "learning rate only rises. Lower it, unless this is a trial."
+        )
+    applies = recipe.optimizer.is_ours and any(role.kind == "positions" for role in config.roles.values())
+    if recipe.optimizer.position_lr_fraction != 1 and not applies:
+        say("warning: optimizer.position_lr_fraction is not applied. It is for learned positions, under adamw or muon.")
+    for use in sampler.use(steps):
+        if use.epochs > _MANY_EPOCHS:
+            say(
+                f"warning: the run reads {use.name} {use.epochs:,.0f} times, so the model may learn it by heart. "
+                "Add text or train for less, and watch the validation loss."
+            )
+
+
+def announce_stage(
+    recipe: Recipe, spec: EngineSpec, sampler: Sampler, schedule: Schedule, origin: Origin, start: Checkpoint | None
+) -> None:
+    """`start` is the checkpoint that the launch begins with, in its first stage."""
+    engine, count, stage = spec.parallelism.name, spec.parallelism.processes.count, sampler.stage
+    if stage.name:
+        say(
+            f"Stage {stage.name}: steps {stage.first_step:,} to {stage.last_step:,}, of {stage.batch_tokens:,} tokens "
+            f"in blocks of {stage.block_size:,}, from {', '.join(stage.weights)}"
+        )
     say(
         f"  {'one process,' if engine == 'single' else f'{engine}, {count} x'} {device_name(spec.device)}, "
         f"{recipe.train.precision}, {'compiled' if spec.forward.compiled else 'not compiled'}; each step is "
@@ -37,20 +62,11 @@ def announce(
         say(f"{'Branching' if start is origin.parent else 'Resuming'} from {start.path}")
     if start and start is origin.parent:
         _warn_of_changes(recipe, schedule, start)
-    if schedule.warmup_steps >= steps:
+    for name in sampler.begun_anew:
         say(
-            f"warning: optimizer.warmup_steps is {schedule.warmup_steps:,} and the run has {steps:,} steps, so the "
-            "learning rate only rises. Lower it, unless this is a trial."
+            f"warning: {name} begins a new epoch, so text that was read may come again: blocks of {stage.block_size:,} "
+            "were not among the stages when it was first read."
         )
-    applies = recipe.optimizer.is_ours and any(role.kind == "positions" for role in spec.config.roles.values())
-    if recipe.optimizer.position_lr_fraction != 1 and not applies:
-        say("warning: optimizer.position_lr_fraction is not applied. It is for learned positions, under adamw or muon.")
-    for use in sampler.use(steps):
-        if use.epochs > _MANY_EPOCHS:
-            say(
-                f"warning: the run reads {use.name} {use.epochs:,.0f} times, so the model may learn it by heart. "
-                "Add text or train for less, and watch the validation loss."
-            )
 
 
 def _warn_of_changes(recipe: Recipe, schedule: Schedule, parent: Checkpoint) -> None:

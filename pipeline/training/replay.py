@@ -7,8 +7,9 @@ from pipeline.data.corpus import Corpus
 from pipeline.data.statistics import shown_block
 from pipeline.errors import UserError
 from pipeline.recipe import Recipe, load_recipe
+from pipeline.recipe.schema.stages import stage_at
 from pipeline.runs.branching import find_origin, recorded_origin
-from pipeline.runs.checkpoints.format import Checkpoint, newest_checkpoint
+from pipeline.runs.checkpoints.format import Checkpoint, checkpoint_path, saved_steps
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.identity import changes
 from pipeline.runs.lineage import prepare_corpus
@@ -37,9 +38,14 @@ def replay(run_dir: Path, step: int) -> Replay:
     if changed := changes(record["identity"], sampler.identity):
         raise UserError(f"What {run_dir} read can't be shown, since {changed[0]}.")
     sampler.rollbacks = read_rollbacks(run)
-    if checkpoint := newest_checkpoint(run, Checkpoint.visible_damage) or find_origin(recipe).parent:
-        sampler.go_on_from(checkpoint.manifest)
-    return Replay(recipe, corpus, sampler)
+    stage = stage_at(recipe.timeline(), step)
+    saved = (Checkpoint(checkpoint_path(run, at)) for at in saved_steps(run) if not stage.name or at <= stage.last_step)
+    if checkpoint := next((each for each in saved if not each.visible_damage()), None) or find_origin(recipe).parent:
+        sampler.go_on_from(checkpoint.manifest, step)
+    elif branch:
+        raise UserError(f"{run_dir} has no checkpoint left of the stage {stage.name}, which says where its text began.")
+    sampler.move_to(step)
+    return Replay(recipe.during(stage), corpus, sampler)
 
 
 def read_step(run_dir: Path, step: int) -> list[dict[str, str | int]]:

@@ -5,7 +5,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -16,7 +16,7 @@ from pipeline.console import say
 from pipeline.data.corpus import Corpus
 from pipeline.data.loader import Loader
 from pipeline.devices import barrier, device_name, pick_device
-from pipeline.errors import UserError
+from pipeline.errors import RunFailed, UserError
 from pipeline.ingest.tasks import AnyTask, load_tasks
 from pipeline.model.config import ModelConfig
 from pipeline.model.forward import kernels
@@ -26,12 +26,21 @@ from pipeline.parallel import build_engine, distributed
 from pipeline.parallelism import Parallelism
 from pipeline.planning.fit import refuse_what_cannot_fit
 from pipeline.planning.inputs import planned_config
-from pipeline.recipe import Decides, Recipe, dump_recipe
+from pipeline.recipe import Decides, Recipe, Stage, dump_recipe
 from pipeline.recipe.schema.model import SHAPE_KEYS
+from pipeline.recipe.schema.stages import stage_at
+from pipeline.retrying import attempts
 from pipeline.runs import journal
 from pipeline.runs.branching import Origin, record_of
 from pipeline.runs.checkpoints import rotation
-from pipeline.runs.checkpoints.format import Checkpoint, RunState, SpikeState, newest_checkpoint
+from pipeline.runs.checkpoints.format import (
+    Checkpoint,
+    RunState,
+    SpikeState,
+    checkpoint_path,
+    newest_checkpoint,
+    saved_steps,
+)
 from pipeline.runs.checkpoints.saving import Saver
 from pipeline.runs.folder import FORMAT, RunFolder
 from pipeline.runs.identity import Identity, refuse_another_run
@@ -54,9 +63,12 @@ from pipeline.training.initial_model import (
 from pipeline.training.logger import Logger
 from pipeline.training.sampler import Sampler
 from pipeline.training.stability import FIRST_LOSS_SCALE
+from pipeline.training.stages import naming, stage_configs, with_all_positions
 from pipeline.training.stopping import Stopper
 from pipeline.training.trainer import Trainer
 from pipeline.training.validation import Validator
+
+_SECONDS_TO_APPEAR = (1, 4, 15, 45)
 
 
 @dataclass(frozen=True)
@@ -74,10 +86,19 @@ class PreparedRun:
     identity: Identity
     callbacks: dict[str, bool] = field(default_factory=dict)
     """By name, whether each uses the model."""
+    configs: dict[int, ModelConfig] = field(default_factory=dict)
+    """Those that stages put in the place of `config`, by their first step."""
 
     @property
     def steps(self) -> int:
         return int(self.identity["train.steps"])
+
+    @property
+    def stages(self) -> list[Stage]:
+        return self.recipe.timeline(self.origin.step, self.origin.tokens)
+
+    def config_at(self, step: int) -> ModelConfig:
+        return next((self.configs[first] for first in reversed(self.configs) if first <= step), self.config)
 
 
 @dataclass(frozen=True)
@@ -85,6 +106,8 @@ class Launch:
     id: str
     device: torch.device
     checkpoint: Checkpoint | None
+    has_trained: bool = False
+    """It has got to `checkpoint` itself, at the end of a stage."""
 
     @property
     def step(self) -> int:
@@ -97,20 +120,25 @@ def prepare_run(recipe: Recipe, parallelism: Parallelism, origin: Origin, callba
     folder = RunFolder(Path(recipe.run_dir))
     earlier = folder if folder.has_progress else origin.parent.run if origin.parent else None
     inherited = read_inherited(recipe, earlier)
-    if recipe.train.check_memory and not folder.is_finished:
+    taken = max(saved_steps(folder), default=origin.step)
+    to_come = [stage for stage in recipe.timeline(origin.step, origin.tokens) if stage.last_step > taken]
+    for stage in to_come if recipe.train.check_memory else ():
         device = pick_device()
         gpu_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-        refuse_what_cannot_fit(
-            parallelism.resolve(recipe), parallelism, inherited.config if inherited else None, gpu_bytes
-        )
-    if not earlier and isinstance(recipe.data.tokenizer, str):
-        model_config(recipe, recipe_tokenizer(recipe), inherited)
-    elif not earlier:  # the tokenizer has yet to be trained
-        check_model(recipe, planned_config(recipe)[0])
+        with naming(stage):
+            during = parallelism.resolve(recipe.during(stage))
+            refuse_what_cannot_fit(during, parallelism, inherited.config if inherited else None, gpu_bytes)
+    if not earlier:
+        if isinstance(recipe.data.tokenizer, str):
+            config = model_config(recipe, recipe_tokenizer(recipe), inherited)
+        else:  # the tokenizer has yet to be trained
+            check_model(recipe, config := planned_config(recipe)[0])
+        stage_configs(recipe, with_all_positions(recipe, config))
 
     tasks = load_tasks(recipe.eval.tasks, recipe.data.cache_dir, recipe.eval.task_limit)
     corpus = prepare_corpus(recipe)
     sampler, config = Sampler(recipe, corpus), model_config(recipe, corpus.tokenizer, inherited)
+    config = config if earlier else with_all_positions(recipe, config)
     generation = generation_config(recipe, config, corpus.tokenizer, inherited)
     identity = {f"model.{key}": value for key, value in config.settings.items() if key in SHAPE_KEYS}
     identity |= {"model.architecture": config.family.model_type} | origin.identity(recipe)
@@ -118,8 +146,9 @@ def prepare_run(recipe: Recipe, parallelism: Parallelism, origin: Origin, callba
     identity["callbacks"] = list(callbacks.overriding("extra_loss"))
     refuse_another_run(folder, identity)
     origin.check(identity)
+    described, configs = callbacks.describe(), stage_configs(recipe, config)
     return PreparedRun(
-        recipe, parallelism, folder, origin, corpus, tasks, sampler, config, generation, identity, callbacks.describe()
+        recipe, parallelism, folder, origin, corpus, tasks, sampler, config, generation, identity, described, configs
     )
 
 
@@ -152,23 +181,48 @@ def start_launch(run: PreparedRun) -> Launch:
             say(f"warning: {folder.metrics} has lost steps {recorded + 1} to {launch.step}. The model has not.")
         rotation.tidy(folder, launch.step)
         folder.write_status("running", launch.step, launch=launch_id)
+        _keep_ended_stages(run)
     barrier()
     return launch
+
+
+def try_later_stages(run: PreparedRun, launch: Launch) -> None:
+    """On the device itself, so that a stage that can't fit is found now, and not when the run gets there."""
+    current = stage_at(run.stages, launch.step + 1)
+    for stage in run.stages:
+        if stage.first_step > current.first_step and stage.first_step in run.configs:
+            with naming(stage):
+                recipe = run.parallelism.resolve(run.recipe.during(stage))
+                recipe = recipe.with_train(micro_batch_size="auto", compile=False, verify=False)
+                config, conversations = run.config_at(stage.first_step), run.corpus.isolates_documents
+                autotune(recipe, config, run.parallelism, launch.device, stage.steps, conversations)
+
+
+def next_stage(run: PreparedRun, launch: Launch, step: int) -> Launch:
+    """On a network file system, the checkpoint that the main process has just committed may show late."""
+    for _ in attempts(_SECONDS_TO_APPEAR):
+        if not (problem := (checkpoint := Checkpoint(checkpoint_path(run.folder, step))).visible_damage()):
+            return replace(launch, checkpoint=checkpoint, has_trained=True)
+    raise RunFailed(f"The next stage can't begin from {checkpoint.path}: {problem}. Rerun to resume.")
 
 
 @contextmanager
 def build_trainer(
     run: PreparedRun, launch: Launch, callbacks: Callbacks, stopper: Stopper, lock: RunLock
 ) -> Iterator[Trainer]:
+    """For the stage that comes after the launch's checkpoint."""
     parallelism, device, checkpoint = run.parallelism, launch.device, launch.checkpoint
-    tuned = autotune(
-        parallelism.resolve(run.recipe), run.config, parallelism, device, run.steps, run.corpus.isolates_documents
-    )
-    recipe, spec, schedule = tuned.recipe, tuned.spec, run.origin.schedule(run.recipe.optimizer, run.steps)
-    notices.announce(recipe, spec, run.sampler, schedule, run.origin, checkpoint)
-    gpu, flops = hardware.identify(device_name(device)), run.config.shape.flops_per_token(spec.block_size)
+    stage, config = stage_at(run.stages, launch.step + 1), run.config_at(launch.step + 1)
+    recipe, schedule = parallelism.resolve(run.recipe.during(stage)), run.origin.schedule(run.identity)
+    tuned = autotune(recipe, config, parallelism, device, stage.steps, run.corpus.isolates_documents)
+    recipe, spec = tuned.recipe, tuned.spec
+    run.sampler.move_to(launch.step + 1)
+    if not launch.has_trained:
+        notices.announce_run(run.recipe, config, run.sampler, schedule)
+    notices.announce_stage(recipe, spec, run.sampler, schedule, run.origin, None if launch.has_trained else checkpoint)
+    gpu, flops = hardware.identify(device_name(device)), config.shape.flops_per_token(spec.block_size)
     logger = Logger(
-        run.folder, lock, recipe, run.steps, gpu.flops * parallelism.processes.count / flops if gpu else None
+        run.folder, lock, recipe, run.stages, gpu.flops * parallelism.processes.count / flops if gpu else None
     )
     # A rollback may have to pass over the newest checkpoint.
     keep = max(recipe.checkpoint.keep, 2 * (recipe.train.on_spike == "rollback"))
@@ -177,7 +231,7 @@ def build_trainer(
     )
 
     with kernels(device, spec.forward), saver, logger.logging(launch.step + 1):
-        engine = build_engine(spec, checkpoint or first_weights(recipe, run.config, run.corpus.tokenizer))
+        engine = build_engine(spec, checkpoint or first_weights(recipe, config, run.corpus.tokenizer))
         callbacks.engine, callbacks.on_logged = engine, logger.between_steps
         callbacks.run.recipe, callbacks.run.steps = recipe, run.steps
         checkpointer = Checkpointer(recipe, run.folder, saver, engine, run.sampler, callbacks, logger)
@@ -190,7 +244,7 @@ def build_trainer(
             loss_scale=(state.loss_scale or FIRST_LOSS_SCALE) if recipe.train.precision == "fp16" else None
         )
         logger.event(
-            "start",
+            "stage" if launch.has_trained else "start",
             state.step,
             engine=parallelism.name,
             processes=parallelism.processes.count,
@@ -201,9 +255,17 @@ def build_trainer(
             verify=tuned.verification,
         )
         loader = Loader(spec.block_size, spec.micro_batch_size, parallelism.mesh.data, device)
-        validator = Validator(recipe, run.corpus, run.tasks, engine, loader, stopper.heartbeat)
-        yield Trainer(recipe, engine, schedule, run.sampler, validator, checkpointer, callbacks, logger, stopper, state)
+        # Every stage is validated in the first one's blocks, so that a change in the loss is a change in the model.
+        size = run.recipe.data.block_size
+        held_out = replace(
+            loader, block_size=size, micro_batch_size=max(1, spec.micro_batch_size * spec.block_size // size)
+        )
+        validator = Validator(recipe, run.corpus, run.tasks, engine, held_out, stopper.heartbeat)
+        yield Trainer(
+            recipe, engine, schedule, run.sampler, loader, validator, checkpointer, callbacks, logger, stopper, state
+        )
         engine.close()
+        del callbacks.engine  # or the next stage would have two models in memory
         distributed.leave_processes()
 
 
@@ -216,12 +278,14 @@ def _describe(run: PreparedRun) -> None:
         "steps": run.steps,
         "parameters": run.config.shape.parameters,
         "mixture": [asdict(use) for use in run.sampler.use(run.steps)],
-        "datasets": sorted({str(s.hub) for s in run.recipe.data.sources if is_hub_name(s.hub) and s.weight != 0}),
+        "datasets": sorted({str(s.hub) for s in run.recipe.trained_sources.values() if is_hub_name(s.hub)}),
         "validation": [each.name for each in run.corpus.sets],
         "branched_from": record_of(run.origin),
         "identity": run.identity,
         "corpus": run.corpus.record(),
     }
+    if run.recipe.stages:
+        record["mixtures"] = [[asdict(use) for use in uses] for uses in run.sampler.uses()]
     folder.write_record(record)
     write_text(folder.recipe, dump_recipe(run.recipe))
     if not (earlier and folder.setup.is_dir()):
@@ -229,3 +293,22 @@ def _describe(run: PreparedRun) -> None:
             run.config.to_transformers().save_pretrained(draft)
             run.generation.to_json_file(draft / "generation_config.json")
             run.corpus.tokenizer.save(draft)
+    for first_step, config in run.configs.items():
+        write_text(folder.config_from(first_step), config.to_transformers().to_json_string())
+    for stale in set(folder.setup.glob("config-from-*")) - set(map(folder.config_from, run.configs)):
+        stale.unlink()
+
+
+def _keep_ended_stages(run: PreparedRun) -> None:
+    """A finished run that has gained a stage keeps what it had finished with."""
+    folder, summary = run.folder, run.folder.read_summary()
+    for stage in run.stages:
+        if stage.name and stage.last_step in saved_steps(folder):
+            (checkpoint_path(folder, stage.last_step) / rotation.KEEP).touch()
+    if summary and summary["steps"] < run.steps:
+        earlier = folder.path / f"model-step-{summary['steps']}"
+        if folder.model.is_dir() and not earlier.exists():
+            folder.model.rename(earlier)
+        shutil.rmtree(folder.model, ignore_errors=True)  # a second copy, which a mirror has restored
+        earlier.mkdir(exist_ok=True)
+        folder.summary.replace(earlier / folder.summary.name)

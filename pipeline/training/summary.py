@@ -42,7 +42,7 @@ def summarize(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Any]:
     before = {name: loss for name, loss in before.items() if not (was and now) or was.get(name) == now.get(name)}
     if was and now and first["val_fingerprint"] != last["val_fingerprint"]:
         first = {"loss": first.get("loss")}
-    verified = [start.get("verify") for start in events.get("start", [{}])]
+    verified = [start.get("verify") for start in (*events.get("start", [{}]), *events.get("stage", ()))]
     samples = {e["prompt"] + e["text"]: e for e in events.get("sample", ()) if e["step"] == state.step}
     return {
         "format": FORMAT,

@@ -16,6 +16,7 @@ from pipeline.runs.folder import RunFolder, State
 from pipeline.runs.identity import refuse_another_run, refuse_reading_own_files, settings_identity
 from pipeline.runs.lock import RunLock
 from pipeline.runs.mirror import Mirror
+from pipeline.runs.stages import keeping_its_schedule
 from pipeline.training.callbacks import Callback, Callbacks, Run
 from pipeline.training.stopping import Stopper
 from pipeline.training.tracking import Trackers
@@ -46,17 +47,19 @@ def train(recipe: Recipe | str | Path, callbacks: Sequence[Callback] = ()) -> Tr
     stopper = Stopper(folder.stop_file, recipe.train, parallelism.processes)
 
     # What the recipe alone shows to be wrong is refused before the seconds that torch takes to import.
-    parallelism.resolve(recipe)
+    for stage in recipe.timeline():
+        parallelism.resolve(recipe.during(stage))
     hooks = Callbacks(recipe, callbacks, parallelism, Run(recipe, is_main, partial(stopper.request, "callback")))
     mirror = _restore_from_mirror(recipe, parallelism, folder)
-    origin = find_origin(recipe)
+    origin, recipe = find_origin(recipe), keeping_its_schedule(recipe)
     refuse_another_run(folder, origin.identity(recipe))
     refuse_reading_own_files(folder, recipe)
 
+    from pipeline.devices import release_memory
     from pipeline.training import export, setup
 
     run = setup.prepare_run(recipe, parallelism, origin, hooks)
-    if folder.is_finished and (summary := folder.read_summary()):
+    if folder.is_finished_at(run.steps) and (summary := folder.read_summary()):
         with _mirroring(mirror):
             return TrainResult(
                 folder.path, "finished", summary["steps"], ALREADY_FINISHED, summary, folder.has_diverged
@@ -70,11 +73,17 @@ def train(recipe: Recipe | str | Path, callbacks: Sequence[Callback] = ()) -> Tr
             if (recipe.train.stop_at_step or run.steps) <= step < run.steps:
                 reason = "stop_at_step"
             elif step < run.steps:
+                setup.try_later_stages(run, launch)
+            while step < run.steps and not reason:  # Each stage begins as a resumed run does.
                 with setup.build_trainer(run, launch, hooks, stopper, lock) as trainer, stopper.watchdog(fail):
-                    trainer.logger.track_with(trackers)
+                    trainer.logger.track_with(trackers, start=not launch.has_trained)
                     reason = trainer.fit()
                 step = trainer.state.step
-                del trainer, hooks  # which frees the model's memory for the export
+                del trainer  # which frees the model's memory for the next stage, or the export
+                if step < run.steps and not reason:
+                    release_memory()
+                    launch = setup.next_stage(run, launch, step)
+            del hooks
             summary = export.finish(run, launch.device) if is_main and not reason else None
             state: State = "stopped" if reason else "finished"
             diverged = bool(summary and summary["diverged"])

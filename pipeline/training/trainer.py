@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop, for one stage."""
 
 import time
 from contextlib import nullcontext
@@ -7,13 +7,14 @@ from typing import Any, cast
 
 import torch
 
-from pipeline.data.loader import Batch
+from pipeline.data.loader import Batch, Loader
 from pipeline.data.order import stable_seed
 from pipeline.data.store import UnreadableTokens
 from pipeline.errors import RunFailed
 from pipeline.parallel import Engine
 from pipeline.recipe import Recipe
 from pipeline.recipe.schedule import Schedule
+from pipeline.recipe.schema.stages import stage_at
 from pipeline.runs.checkpoints.format import RunState
 from pipeline.threads import Threads
 from pipeline.training import norms, stability
@@ -37,6 +38,7 @@ class Trainer:
     engine: Engine
     schedule: Schedule
     sampler: Sampler
+    loader: Loader
     validator: Validator
     checkpointer: Checkpointer
     callbacks: Callbacks
@@ -46,6 +48,7 @@ class Trainer:
     """After the last step whose results have been read."""
 
     def __post_init__(self) -> None:
+        self._stage = stage_at(self.schedule.stages, self.state.step + 1)
         self._threads = Threads(self.engine.spec.device)
         self._unread: Reading | None = None
         self._unreadable: UnreadableTokens | None = None
@@ -53,7 +56,7 @@ class Trainer:
         self._start_reading()
 
     def fit(self) -> str | None:
-        """Train to the last step and return None, or stop early, saved, and return why."""
+        """Train to the stage's last step and return None, or stop early, saved, and return why."""
         try:
             self._begin()
             while True:
@@ -61,16 +64,17 @@ class Trainer:
                 self.checkpointer.check()
                 if self._unread:
                     continue
-                step, last_step = self.state.step, self.schedule.steps
-                if self.recipe.train.on_spike == "rollback" and stability.has_jumped(self.state):
+                step = self.state.step
+                if self._must_roll_back():
                     self.state = self.checkpointer.roll_back(self.state)
                     self._start_reading()
                     continue
                 overdue, reason = self.stopper.agree(step, self.checkpointer.is_overdue())
-                if step == last_step or reason:
+                if step == self._stage.last_step or reason:
                     self.checkpointer.save(self.state, wait=True)
-                    self.callbacks.fire("on_end", step)
-                    return reason if step < last_step else None
+                    if reason or step == self.schedule.steps:
+                        self.callbacks.fire("on_end", step)
+                    return reason if step < self.schedule.steps else None
                 if overdue or self.checkpointer.is_due(self.state):
                     self.checkpointer.save(self.state)
         except UnreadableTokens as error:  # every process raises it together
@@ -126,12 +130,19 @@ class Trainer:
             self.callbacks.fire("on_evaluate", step, metrics)
             self.logger.before_training(step, metrics)
             self.state = self.state.replace(first_metrics=metrics)
-        if self.recipe.train.on_spike == "rollback" and not self.checkpointer.has_saved(step):
-            self.checkpointer.save(self.state)  # so that there is always one to go back to
+        wanted = self.recipe.train.on_spike == "rollback" or step in self.recipe.checkpoint.keep_steps
+        if wanted and not self.checkpointer.has_saved(step):  # a rollback must always have one to go back to
+            self.checkpointer.save(self.state)
         self._started, self._last_ended = time.perf_counter() - self.state.seconds, Moment(self.engine.spec.device)
 
+    def _must_roll_back(self) -> bool:
+        """A jump that is open at a stage's end can't be waited out, since the next stage has other losses."""
+        state = self.state
+        is_open = self._stage.name and state.step == self._stage.last_step and state.spikes.jump_step is not None
+        return self.recipe.train.on_spike == "rollback" and bool(is_open or stability.has_jumped(state))
+
     def _start_reading(self) -> None:
-        self._batches = self.sampler.batches(self.validator.loader, self.state.step + 1, self.schedule.steps)
+        self._batches = self.sampler.batches(self.loader, self.state.step + 1, self._stage.last_step)
         self._last_ended, self._is_slow, self._is_wanted = Moment(self.engine.spec.device), True, True
 
     def _next_batches(self) -> list[Batch]:
@@ -148,7 +159,10 @@ class Trainer:
 
     def _seed(self, step: int) -> None:
         """So that a checkpoint needs no random state. `torch.manual_seed` would also look for every kind of device."""
-        seed, device = stable_seed(self.recipe.seed, step, self.engine.mesh.data.rank), self.engine.spec.device
+        seed, device = (
+            stable_seed(self.recipe.seed, step, self.engine.mesh.along("replicate", "shard", "sequence").rank),
+            self.engine.spec.device,
+        )
         torch.default_generator.manual_seed(seed)
         if device.type != "cpu":
             torch.get_device_module(device).manual_seed(seed)
@@ -158,7 +172,7 @@ class Trainer:
         state, train = self.state, self.recipe.train
         in_doubt = state.loss_scale or state.nonfinite_in_a_row or state.spikes.jump_step
         due = self.validator.is_due(step) or self.checkpointer.is_due(state.replace(step=step))
-        ends = step in (self.schedule.steps, train.stop_at_step)
+        ends = step in (self._stage.last_step, train.stop_at_step)
         possible = self.engine.spec.device.type in RUNS_AHEAD_ON and not self.callbacks
         return possible and not (in_doubt or due or ends or self._is_wanted)
 
@@ -175,7 +189,7 @@ class Trainer:
             self.logger.spike(shared | {"skipped": "skipped" in metrics}, self.sampler.blocks(step))
         self.callbacks.fire("on_step_end", step, shared)
         try:
-            if step == self.schedule.steps or self.validator.is_due(step):
+            if step == self._stage.last_step or self.validator.is_due(step):
                 shared |= self.validator.run()
                 self.logger.samples(step, self.validator.samples())
                 self.callbacks.fire("on_evaluate", step, shared)
@@ -188,7 +202,7 @@ class Trainer:
         metrics["seconds"] = time.perf_counter() - self._started
         self.logger.step(dict(metrics))
         self.state = stability.advance(self.state, metrics)
-        if not (self.recipe.train.on_spike == "rollback" and stability.has_jumped(self.state)):
+        if not self._must_roll_back():
             stability.refuse_to_go_on_if_diverged(self.state, self.recipe.train.max_skipped_steps)
 
     def _metrics(self, step: int, values: dict[str, Any], seconds: float) -> Metrics:
@@ -196,6 +210,8 @@ class Trainer:
         metrics = Metrics(
             step=step, tokens=self.state.tokens + batch_tokens, lr=self.schedule.learning_rates(step)["lr"]
         )
+        if self._stage.name:
+            metrics["stage"] = self._stage.name
         if unlabelled := round(values.pop("unlabelled_tokens")):
             metrics["labelled_tokens"] = batch_tokens - unlabelled
         if by_source := values.pop("by_source", None):

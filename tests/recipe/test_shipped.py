@@ -53,7 +53,7 @@ def test_the_json_schema_accepts_shipped_recipes_as_written_and_as_resolved(name
         assert list(validator.iter_errors(yaml.load(text, EditorLoader))) == []
 
 
-@pytest.mark.parametrize("values", [{"optimizer": {"learning_rate": 1}}, {"train": {"precision": "fp8"}}])
+@pytest.mark.parametrize("values", [{"optimizer": {"learning_rate": 1}}, {"train": {"precision": "fp4"}}])
 def test_the_json_schema_finds_mistakes(values):
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(values, json_schema())

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, model_validator
 from pipeline.recipe.schema.data import DataSettings, Source, TrainedTokenizer
 from pipeline.recipe.schema.evaluation import EvalSettings, TaskChoice
 from pipeline.recipe.schema.model import ModelSettings
+from pipeline.recipe.schema.stages import Stage, StageSettings, merged
 from pipeline.recipe.schema.training import CheckpointSettings, OptimizerSettings, TrainSettings
 from pipeline.recipe.values import CountOrZero, Decides, Location, Settings, Texts, as_list, name_or_import
 
@@ -20,6 +21,8 @@ __all__ = [
     "Recipe",
     "Settings",
     "Source",
+    "Stage",
+    "StageSettings",
     "TaskChoice",
     "TrainSettings",
     "TrainedTokenizer",
@@ -39,6 +42,8 @@ class Recipe(Settings):
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
+    stages: Annotated[list[StageSettings], Decides.INDIRECTLY] = []
+    """The run as a sequence of [stages](stages.md), in place of `train.steps` and `train.tokens`."""
     checkpoint: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()
     trackers: Texts = ["tensorboard"]
@@ -60,9 +65,38 @@ class Recipe(Settings):
     @classmethod
     def _fill_in(cls, values: Any) -> Any:
         match values := _with_blanks_empty(cls, values):
+            case {"stages": [dict(first), *_]}:  # so that what knows nothing of stages sees the first
+                for section, key in (("data", "block_size"), ("train", "batch_tokens")):
+                    if first.get(key) and isinstance(values.get(section, {}), dict):
+                        values = merged(values, {section: {key: first[key]}})
+        match values:
             case {"model": {"init_from": str() | Path() as name}, "data": dict(data)} if data.get("tokenizer") is None:
                 return values | {"data": data | {"tokenizer": tokenizer_of(str(name))}}
         return values
+
+    @model_validator(mode="after")
+    def _stages_fit(self) -> Self:
+        data, names = self.data, [stage.name for stage in self.stages]
+        if names and (self.train.steps or self.train.tokens):
+            raise ValueError(f"stages replace train.steps and train.tokens. Set stages.{names[0]}.steps, or stages=[]")
+        packed = {name for name, source in zip(data.names, data.sources, strict=True) if source.format == "chat"}
+        for given, stage in zip(self.stages, self.timeline(), strict=False):
+            key, block, batch = f"stages.{stage.name}", stage.block_size, stage.batch_tokens
+            if names.count(given.name) > 1:
+                raise ValueError(f"{key} is there twice. Give each stage a name of its own")
+            if unknown := [name for name in given.weights or () if name not in data.names]:
+                raise ValueError(f"{key}.weights has {unknown[0]}, and the sources are {', '.join(data.names)}")
+            if batch % block:
+                nearest = max(1, round(batch / block)) * block
+                raise ValueError(
+                    f"{key}.batch_tokens {batch} is not a multiple of its block_size {block}. Try {nearest}"
+                )
+            if block % data.block_size and (data.packing == "documents" or packed & stage.weights.keys()):
+                raise ValueError(
+                    f"{key}.block_size {block} should be a multiple of the first stage's, {data.block_size}, for "
+                    "which whole documents and conversations are packed"
+                )
+        return self
 
     @model_validator(mode="after")
     def _blocks_fit(self) -> Self:
@@ -84,8 +118,45 @@ class Recipe(Settings):
     def batch_blocks(self) -> int:
         return self.train.batch_tokens // self.data.block_size
 
+    @property
+    def trained_sources(self) -> dict[str, Source]:
+        """By name, those that any stage trains on."""
+        names = {name for stage in self.timeline() for name in stage.weights}
+        return {name: source for name, source in zip(self.data.names, self.data.sources, strict=True) if name in names}
+
     def with_train(self, **changes: Any) -> Self:
-        return self.model_copy(update={"train": self.train.model_copy(update=changes)})
+        """`steps` replaces any stages."""
+        stages = [] if changes.get("steps") else self.stages
+        return self.model_copy(update={"train": self.train.model_copy(update=changes), "stages": stages})
+
+    def timeline(self, steps_before: int = 0, tokens_before: int = 0) -> list[Stage]:
+        """Without `stages`, the length of a branch depends on the steps and tokens that it inherits."""
+        data, names, steps = self.data, self.data.names, self.train.total_steps(steps_before, tokens_before)
+        weights = {name: source.weight for name, source in zip(names, data.sources, strict=True) if source.weight != 0}
+        stages = [
+            Stage(None, 1, 0 if self.stages else steps, self.train.batch_tokens, data.block_size, weights=weights)
+        ]
+        for given in self.stages:
+            stages.append(stages[-1].followed_by(given, names))
+        return stages[1:] or stages
+
+    def during(self, stage: Stage) -> Self:
+        """A recipe without stages that has this one's length, batch, blocks and model, and keeps its last step."""
+        if not stage.name:
+            return self
+        model, size, block = self.model, self.train.micro_batch_size, stage.block_size
+        size = size if size == "auto" else max(1, size * self.data.block_size // block)  # of as many tokens
+        changes: dict[str, dict[str, Any]] = {
+            "data": {"block_size": block},
+            "model": {
+                "config": merged(model.config, stage.config),
+                "grow": model.grow or block > self.data.block_size,
+                "n_positions": model.n_positions and max(model.n_positions, block),
+            },
+            "checkpoint": {"keep_steps": [*self.checkpoint.keep_steps, stage.last_step]},
+        }
+        recipe = self.with_train(steps=stage.steps, batch_tokens=stage.batch_tokens, micro_batch_size=size)
+        return recipe.model_copy(update={key: getattr(self, key).model_copy(update=changes[key]) for key in changes})
 
 
 def tokenizer_of(model: str) -> str:

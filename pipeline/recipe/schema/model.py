@@ -22,12 +22,12 @@ _DROPOUTS = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
 _MOST_LAYERS = 1000
 
 
-def _with_numbers(value: Any) -> Any:
+def with_numbers(value: Any) -> Any:
     """A recipe's numbers are text until a key's type is known, and here none is."""
     if isinstance(value, dict):
-        return {key: _with_numbers(each) for key, each in value.items()}
+        return {key: with_numbers(each) for key, each in value.items()}
     if isinstance(value, list):
-        return list(map(_with_numbers, value))
+        return list(map(with_numbers, value))
     if isinstance(value, str) and re.fullmatch(r"-?\d[\d_]*(\.\d*)?([eE][-+]?\d+)?", value):
         return int(value) if re.fullmatch(r"[-\d_]+", value) else float(value)
     return value
@@ -40,7 +40,7 @@ class ModelSettings(Settings):
 
     architecture: Annotated[str, Field(pattern=r"^([\w-]+|\w+(\.\w+)*:\w+)$")] | None = "gpt2"
     """Any causal `model_type` of transformers, or your own config class as `module:name`."""
-    config: Annotated[dict[str, JsonValue], BeforeValidator(_with_numbers)] = {}
+    config: Annotated[dict[str, JsonValue], BeforeValidator(with_numbers)] = {}
     """Any other key of that family's config."""
     config_from: Location | None = None
     """A Hub name, folder or `config.json` whose whole config to start from, with new weights."""

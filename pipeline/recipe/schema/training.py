@@ -38,8 +38,9 @@ class TrainSettings(Settings):
     """Add this times the mean square of the logits' log-sum-exp to the loss."""
     micro_batch_size: Count | Literal["auto"] = "auto"
     """Blocks per forward pass in each process. It changes speed and memory, not the losses."""
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Decides.RESULTS] = "auto"
-    """`auto` is bf16 on GPUs that have it, fp16 on older ones, and fp32 elsewhere. Updates are always fp32."""
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "fp8"], Decides.RESULTS] = "auto"
+    """`auto` is bf16 on GPUs that have it, fp16 on older ones, and fp32 elsewhere. `fp8` is bf16 with the layers'
+    matmuls in 8 bits. Updates are always fp32."""
     compile: Annotated[bool | Literal["auto"], Decides.COMMUNICATION] = "auto"
     """Use `torch.compile`. `auto` does when the run is long enough to repay it, and on a CPU only if it is faster."""
     verify: Annotated[bool | Literal["auto"], Decides.COMMUNICATION] = "auto"
@@ -119,6 +120,8 @@ class OptimizerSettings(Settings):
     """The share of the run over which `wsd` decays."""
     min_lr_fraction: Share | None = None
     """The last step's learning rate as a share of the peak. By default 0.1 for `cosine` and 0 for `wsd`."""
+    schedule_tokens: Count | None = None
+    """The length that the schedule spans, after which it stays at its floor. By default the whole run."""
     branch_ramp_steps: CountOrZero = 0
     """In a branch, go from the parent's learning rate to this schedule's in a straight line over this many steps."""
 
@@ -141,6 +144,8 @@ class CheckpointSettings(Settings):
     """How many of the newest checkpoints to keep."""
     keep_every_steps: Count | None = None
     """Save at multiples of this step, and keep those for good."""
+    keep_steps: list[CountOrZero] = []
+    """Save at these steps, and keep them for good. 0 is the initial weights."""
     keep_best: bool = False
     """Also save and keep the step with the lowest `val_loss`, which `RUN:best` then names."""
     mirror: Annotated[Location | None, Decides.NOTHING] = None

@@ -24,7 +24,7 @@ from pipeline.console import say
 from pipeline.errors import UserError
 from pipeline.mesh import Cut
 from pipeline.processes import Processes
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.folder import RunFolder, end_of_stage, split_name
 from pipeline.storage import read_versioned
 
 if TYPE_CHECKING:
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 FORMAT = 3
 MANIFEST = "checkpoint.json"
 WEIGHTS = "weights"
-BEST = ":best"
 _WHOLE = Cut()
 
 
@@ -51,6 +50,10 @@ class DataState(Stored):
     """Blocks drawn since the present mixture began, which is the run's start unless a branch changed it."""
     set_aside: dict[str, int] = {}
     """Blocks used, by digest, of sources that a branch left out. A later branch may take them up again."""
+    shares: list[str] = []
+    """Of the present mixture. Where this is empty, the run's identity has them."""
+    cuts: dict[str, tuple[int, int]] = {}
+    """By digest, the span in which a source is shuffled and the size of the blocks counted. By default the run's."""
 
 
 class SpikeState(Stored):
@@ -258,9 +261,11 @@ def newest_checkpoint(
 
 
 def find_checkpoint(path: Path, damage: Callable[[Checkpoint], str | None] = Checkpoint.damage) -> Checkpoint:
-    """The checkpoint at `path`, or the newest of the run folder there, or the best of `RUN:best`."""
-    if path.name.endswith(BEST) and not path.exists():
-        newest = find_checkpoint(Path(str(path).removesuffix(BEST)), Checkpoint.visible_damage)
+    """The checkpoint at `path`, or the newest of the run folder there, or `RUN:best`, or the last of `RUN:STAGE`."""
+    if (named := split_name(path)) and named[1] != "best":
+        path = end_of_stage(*named)
+    elif named:
+        newest = find_checkpoint(named[0].path, Checkpoint.visible_damage)
         if (step := newest.manifest.state.best_step) is None:
             raise UserError(f"{path} names the step with the lowest val_loss, and that run has recorded none.")
         if not (path := checkpoint_path(newest.run, step)).is_dir():

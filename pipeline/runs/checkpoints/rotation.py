@@ -15,7 +15,8 @@ UNSTABLE = "UNSTABLE"
 
 
 def mark(folder: Path, state: RunState, settings: CheckpointSettings) -> None:
-    if settings.keep_every_steps and state.step and state.step % settings.keep_every_steps == 0:
+    every = settings.keep_every_steps
+    if state.step in settings.keep_steps or (every and state.step and state.step % every == 0):
         (folder / KEEP).touch()
     if not state.is_stable:
         (folder / UNSTABLE).touch()

@@ -1,0 +1,38 @@
+"""What a run under way may do with its stages: change or add those that have not begun."""
+
+from pathlib import Path
+
+from pipeline.errors import UserError
+from pipeline.recipe import Recipe
+from pipeline.recipe.schema.stages import tokens_through
+from pipeline.runs.branching import recorded_origin
+from pipeline.runs.folder import RunFolder
+from pipeline.runs.identity import changes, settings_identity, stages_in, steps_taken
+
+
+def keeping_its_schedule(recipe: Recipe) -> Recipe:
+    """The schedule spans the whole run, so another length can change the rates of steps that are taken already.
+
+    If the stages to come have rates of their own, it keeps the span that it had. Otherwise the recipe is refused.
+    """
+    run = RunFolder(Path(recipe.run_dir))
+    record = run.read_record() if run.has_progress else None
+    if not (record and (old := record["identity"])) or not (recipe.stages or old.get("stages")):
+        return recipe
+    origin, taken = recorded_origin(record), steps_taken(run)
+    if changes(old, new := settings_identity(recipe, origin.step, origin.tokens), taken):
+        return recipe  # which is refused as another run
+    was, now, stages = origin.schedule(old), origin.schedule(new), stages_in(new)
+    # Two schedules that agree at both ends of a stage agree between them.
+    ends = {min(taken, max(origin.step + 1, end)) for stage in stages for end in (stage.first_step, stage.last_step)}
+    if all(was.learning_rates(step) == now.learning_rates(step) for step in ends):
+        return recipe
+    span = was.settings.schedule_tokens or tokens_through(stages_in(old), was.steps)
+    without_lr = [stage.name for stage in stages if stage.first_step > taken and not stage.lr]
+    if recipe.optimizer.schedule_tokens or without_lr:
+        remedy = f"Give stages.{without_lr[0]}.lr, or set" if without_lr else "Set"
+        raise UserError(
+            f"With this length, the schedule would have given other learning rates to the {taken:,} steps that "
+            f"{run.path} has taken. {remedy} optimizer.schedule_tokens={span}, or branch with train.branch_from."
+        )
+    return recipe.model_copy(update={"optimizer": recipe.optimizer.model_copy(update={"schedule_tokens": span})})
