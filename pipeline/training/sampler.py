@@ -72,8 +72,8 @@ class Sampler:
         state, was, saved = checkpoint.state.data, checkpoint.identity, checkpoint.state.step
         if state.order_format > order.FORMAT:
             raise UserError("That checkpoint's order of blocks is from a later release. Upgrade clm-pipeline.")
-        cuts = dict.fromkeys([*state.digests, *state.set_aside], (was["data.block_size"],) * 2) | state.cuts
-        state = state.model_copy(update={"cuts": cuts, "shares": state.shares or was["data.weights"]})
+        spans = dict.fromkeys([*state.digests, *state.set_aside], (was["data.block_size"],) * 2) | state.spans
+        state = state.model_copy(update={"spans": spans, "shares": state.shares or was["data.weights"]})
         stage = stage_at(self._stages, min(step or saved + 1, saved + 1))
         self._enter(stage, saved, state if was["data.windows"] == self._recipe.data.windows else _UNREAD)
         self.move_to(step or saved + 1)
@@ -91,22 +91,22 @@ class Sampler:
         self.begun_anew: list[str] = []
         """The sources whose epoch can't go on in this stage's blocks."""
         used = state.set_aside | dict(zip(state.digests, state.blocks_used, strict=True))
-        supplies = [self._supply(name, used, state.cuts) for name in self.streams]
+        supplies = [self._supply(name, used, state.spans) for name in self.streams]
         self._digests = [supply.digest for supply in supplies]
-        self._cuts = state.cuts | {supply.digest: (supply.span, stage.block_size) for supply in supplies}
+        self._spans = state.spans | {supply.digest: (supply.span, stage.block_size) for supply in supplies}
         self._set_aside = {key: count for key, count in used.items() if key not in self._digests}
         shares = self._shares(stage)
-        goes_on = (state.digests, state.shares, state.cuts) == (self._digests, list(map(str, shares)), self._cuts)
+        goes_on = (state.digests, state.shares, state.spans) == (self._digests, list(map(str, shares)), self._spans)
         self._first_position = state.position if goes_on else 0
         if goes_on:
             counts = zip(supplies, state.blocks_used, Mixture(shares).counts(state.position), strict=True)
             supplies = [replace(supply, blocks_used=total - count) for supply, total, count in counts]
         self._order = BlockOrder(supplies, stage.block_size, self._recipe.data.windows, self._recipe.seed)
 
-    def _supply(self, name: str, used: dict[str, int], cuts: dict[str, tuple[int, int]]) -> Supply:
+    def _supply(self, name: str, used: dict[str, int], spans: dict[str, tuple[int, int]]) -> Supply:
         stream, size = self.streams[name], self.stage.block_size
         digest, packed = stream.digest, stream.unpacked_digest != stream.digest
-        span, counted_in = cuts.get(digest, (0, 0))
+        span, counted_in = spans.get(digest, (0, 0))
         supply = Supply(digest, len(stream), self.stage.weights[name], used.get(digest, 0), packed, span)
         if counted_in == size:
             return supply
@@ -144,7 +144,7 @@ class Sampler:
             position=position,
             set_aside=self._set_aside,
             shares=[str(share) for share in self._order.mixture.shares],
-            cuts=self._cuts,
+            spans=self._spans,
         )
 
     def use(self, last_step: int) -> list[SourceUse]:

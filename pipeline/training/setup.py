@@ -22,6 +22,7 @@ from pipeline.model.config import ModelConfig
 from pipeline.model.forward import kernels
 from pipeline.model.location import is_hub_name
 from pipeline.model.probe import check_model
+from pipeline.model.splitting import check_splitting
 from pipeline.parallel import build_engine, distributed
 from pipeline.parallelism import Parallelism
 from pipeline.planning.fit import refuse_what_cannot_fit
@@ -122,12 +123,14 @@ def prepare_run(recipe: Recipe, parallelism: Parallelism, origin: Origin, callba
     inherited = read_inherited(recipe, earlier)
     taken = max(saved_steps(folder), default=origin.step)
     to_come = [stage for stage in recipe.timeline(origin.step, origin.tokens) if stage.last_step > taken]
-    for stage in to_come if recipe.train.check_memory else ():
-        device = pick_device()
-        gpu_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    device, given = pick_device(), inherited.config if inherited else None
+    gpu_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    for stage in to_come:
         with naming(stage):
             during = parallelism.resolve(recipe.during(stage))
-            refuse_what_cannot_fit(during, parallelism, inherited.config if inherited else None, gpu_bytes)
+            if recipe.train.check_memory:
+                refuse_what_cannot_fit(during, parallelism, given, gpu_bytes)
+            check_splitting(planned_config(during, given)[0], parallelism.mesh, stage.block_size)
     if not earlier:
         if isinstance(recipe.data.tokenizer, str):
             config = model_config(recipe, recipe_tokenizer(recipe), inherited)

@@ -52,7 +52,7 @@ class DataState(Stored):
     """Blocks used, by digest, of sources that a branch left out. A later branch may take them up again."""
     shares: list[str] = []
     """Of the present mixture. Where this is empty, the run's identity has them."""
-    cuts: dict[str, tuple[int, int]] = {}
+    spans: dict[str, tuple[int, int]] = {}
     """By digest, the span in which a source is shuffled and the size of the blocks counted. By default the run's."""
 
 
