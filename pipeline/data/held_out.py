@@ -119,9 +119,12 @@ class Separator:
             return replace(source, train=without(train, ranges, source.name, self.tokenizer, self.cache))
         if source.weight == 0:
             return replace(source, train=None)
+        remedy = (
+            "It repeats itself: add other text" if sets == source.name and source.validation else "Remove one of them"
+        )
         raise UserError(
             f"All the text of the training source {source.name} is also in the validation set {sets}, so the model "
-            "would be validated on what it was trained on. Remove one of them, or set data.validation=0."
+            f"would be validated on what it was trained on. {remedy}, or set data.validation=0."
         )
 
     def _shared(self, source: PreparedSource, held_out: TokenStream, trained: TokenStream) -> Sequence[Ranges]:

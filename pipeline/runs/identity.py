@@ -127,8 +127,8 @@ def refuse_another_run(run: RunFolder, identity: Identity) -> None:
     ):
         raise UserError(
             f"{run.path} holds a different run: {'; '.join(changed)}. Choose another run_dir, or resume it as it began "
-            f"with `pipeline train {run.recipe} run_dir={run.path}`. To carry on from this run with a new "
-            f"learning rate, length, batch or mixture, also set train.branch_from={run.path}, and "
+            f"with `pipeline train {run.recipe} run_dir={run.path} train.stop_at_step=null`. To carry on from this "
+            f"run with a new learning rate, length, batch or mixture, also set train.branch_from={run.path}, and "
             "optimizer.branch_ramp_steps so that the learning rate doesn't jump."
         )
 

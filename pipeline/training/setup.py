@@ -297,7 +297,9 @@ def _describe(run: PreparedRun) -> None:
             run.generation.to_json_file(draft / "generation_config.json")
             run.corpus.tokenizer.save(draft)
     for first_step, config in run.configs.items():
-        write_text(folder.config_from(first_step), config.to_transformers().to_json_string())
+        path, text = folder.config_from(first_step), config.to_transformers().to_json_string()
+        if not (path.exists() and path.read_text(encoding="utf-8") == text):  # or a mirror would copy setup/ again
+            write_text(path, text)
     for stale in set(folder.setup.glob("config-from-*")) - set(map(folder.config_from, run.configs)):
         stale.unlink()
 

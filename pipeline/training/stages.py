@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from pipeline.errors import UserError
 from pipeline.model.config import ModelConfig, build_config
@@ -38,7 +39,8 @@ def stage_configs(recipe: Recipe, base: ModelConfig) -> dict[int, ModelConfig]:
     for stage in recipe.timeline():
         if stage.config == changes and stage.block_size <= context:
             continue
-        changes, context, during = stage.config, max(context, stage.block_size), recipe.during(stage)
+        changes, context = stage.config, max(context, stage.block_size)
+        during = recipe.during(replace(stage, block_size=context))
         with naming(stage):
             config = build_config(during.model, context, base.shape.vocab_size, 0, base.to_transformers().to_dict())
             old, new = parameter_shapes(base), parameter_shapes(config)

@@ -150,7 +150,7 @@ def test_prepare_shares_the_files_among_the_nodes(slurm, monkeypatch):
     folder = Path(f"{AWKWARD}\nand \\ more")
     folder.mkdir()
     for name in "ab":
-        (folder / f"{name}.txt").write_text((name + prose(words=250) + "\n") * 5000)  # 5 MB, which is a part
+        (folder / f"{name}.txt").write_text((name + prose(name, words=250) + "\n") * 5000)  # 5 MB, which is a part
     overrides = [f"data.sources.0={folder}", "data.sources.0.split_on=line"]
     # Each node notes the piece that it is about to publish, and waits until the other has one too.
     Path("hook").mkdir()

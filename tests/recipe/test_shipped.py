@@ -1,3 +1,5 @@
+import json
+import math
 import re
 from pathlib import Path
 
@@ -5,12 +7,14 @@ import jsonschema
 import pytest
 import yaml
 
-from pipeline import load_recipe
+from pipeline import UserError, load_recipe, train
 from pipeline.model.config import build_config
 from pipeline.model.weights import skeleton
 from pipeline.recipe import dump_recipe
 from pipeline.recipe.reference import json_schema, markdown_tables
 from pipeline.recipe.shipped import RECIPES, shipped
+from pipeline.runs.branching import Origin
+from tests.runs_for_tests import metrics, prose, train_here
 
 PARAMETERS = {
     "gpt2-small": 124_439_808,
@@ -26,6 +30,11 @@ PARAMETERS = {
     "llama-1b": 1_100_048_384 + 2 * 2048 * (49152 - 32000),  # TinyLlama's, with the larger vocabulary
     "llama-8b": 8_030_261_248 - 2 * 4096 * (128256 - 49152),  # Llama 3's, with the smaller vocabulary
     "llama-70b": 70_553_706_496 - 2 * 8192 * (128256 - 49152),
+    "smollm2-135m": 134_515_008,
+    "smollm3-3b": 3_075_098_624,
+    "olmo2-1b": 1_484_916_736,
+    "olmoe-1b-7b": 6_919_161_856,
+    "pythia-160m": 162_322_944,
 }
 
 
@@ -40,7 +49,9 @@ EditorLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^\d+e
 def test_every_shipped_recipe_loads_and_builds_its_model(name):
     recipe = load_recipe(name)
     sizes = {"bytes": 257, "openai-community/gpt2": 50257, "HuggingFaceTB/SmolLM2-135M": 49152}
-    vocab_size = getattr(recipe.data.tokenizer, "train", None) or sizes[recipe.data.tokenizer]
+    vocab_size = (
+        recipe.model.vocab_size or getattr(recipe.data.tokenizer, "train", None) or sizes[recipe.data.tokenizer]
+    )
     config = build_config(recipe.model, recipe.data.block_size, vocab_size, 0)
     built = skeleton(config.to_transformers()).num_parameters()
     assert built == config.shape.parameters == PARAMETERS.get(name, built)
@@ -51,6 +62,42 @@ def test_the_json_schema_accepts_shipped_recipes_as_written_and_as_resolved(name
     for text in (shipped(RECIPES)[name].read_text(), dump_recipe(load_recipe(name))):
         validator = jsonschema.Draft202012Validator(json_schema())
         assert list(validator.iter_errors(yaml.load(text, EditorLoader))) == []
+
+
+@pytest.mark.usefixtures("project")
+@pytest.mark.parametrize("name", ["smollm2-135m", "smollm3-3b", "olmo2-1b", "olmoe-1b-7b", "pythia-160m"])
+def test_a_published_recipe_trains_through_all_its_stages_when_cut_down(name):
+    whole = load_recipe(name)
+    shrink, stages = whole.data.block_size // 8, whole.timeline()
+    small = {"run_dir": "run", "trackers": [], "eval.samples": 0, "train.batch_tokens": 128, "train.verify": False}
+    small["model"] = {"n_layer": 4 if "3b" in name else 1, "n_head": 2, "n_kv_head": None, "n_embd": 32, "n_inner": 16}
+    small |= {"model.vocab_size": 320, "data": {"tokenizer": "bytes", "block_size": 8, "validation": 0.05}}
+    for seed, source in enumerate(whole.data.names):
+        Path(f"{source}.txt").write_text(prose(seed, 400))
+        small[f"data.sources.{source}"] = {"files": f"{source}.txt", "hub": None, "config": None}
+    for stage in stages:
+        cut = {"steps": 2, "block_size": stage.block_size // shrink}
+        small |= {f"stages.{stage.name}": cut} if stage.name else {"train.steps": 2}
+    assert train(load_recipe(name, small)).state == "finished"
+    assert [line.get("stage") for line in metrics()[::2]] == [stage.name for stage in stages]
+    assert all(line["loss"] == pytest.approx(math.log(320), abs=0.3) for line in metrics())
+    config = json.loads(Path("run/model/config.json").read_text())
+    published = {"smollm3-3b": 5_000_000, "olmo2-1b": 500_000}.get(name, 10_000)
+    assert (config["rope_parameters"]["rope_theta"], config["vocab_size"]) == (published, 320)
+
+
+def test_olmo2s_cosine_ends_at_the_rate_that_its_authors_began_the_anneal_with():
+    schedule = Origin().schedule(Origin().identity(load_recipe("olmo2-1b")))
+    assert schedule.learning_rates(1_907_359)["lr"] == pytest.approx(7.4487e-5, rel=1e-4)
+
+
+@pytest.mark.usefixtures("project")
+def test_a_run_whose_shipped_recipe_has_changed_is_told_how_to_resume():
+    train_here("model={architecture: llama, rope_theta: 100000}", "train={steps: 2, stop_at_step: 1}", "eval.samples=0")
+    with pytest.raises(UserError, match=r"rope_theta was 100000\.0 and is now 10000\.0") as refusal:
+        train_here("model={architecture: llama, rope_theta: 10000}", "train.steps=2")
+    recipe, *overrides = re.findall("`pipeline train (.*?)`", str(refusal.value))[0].split()
+    assert train(load_recipe(recipe, overrides)).state == "finished"
 
 
 @pytest.mark.parametrize("values", [{"optimizer": {"learning_rate": 1}}, {"train": {"precision": "fp4"}}])

@@ -130,7 +130,7 @@ def test_a_damaged_record_is_named(make_run):
 
 @pytest.mark.slow
 def test_a_run_that_training_wrote_and_resumed_is_drawn_as_it_was_recorded():
-    Path("corpus.txt").write_text("one two three four " * 500)
+    Path("corpus.txt").write_text(" ".join(map(str, range(2000))))
     settings = {"run_dir": "a", "data.sources": "corpus.txt", "data.tokenizer": "bytes", "data.block_size": 16}
     settings |= {"train.steps": 4, "train.batch_tokens": 32, "model.n_layer": 1, "trackers": []}
     command = [

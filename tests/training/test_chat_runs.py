@@ -72,15 +72,17 @@ def test_the_tutorial_leads_from_text_to_an_answer():
     blocks = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)
     [script], [recipe] = ([text for kind, text in blocks if kind == wanted] for wanted in ("python", "yaml"))
     Path("make_chats.py").write_text(script.replace("filter(str.isalpha, functions)", "('abs', 'len', 'id')"))
-    Path("chat.yaml").write_text(recipe.replace("python://stdlib", "corpus.txt").replace("steps: 300", "steps: 10"))
+    Path("chat.yaml").write_text(recipe.replace("python://stdlib", "{files: corpus.txt, name: stdlib}"))
     smaller = [
         "data.tokenizer={train: 400}",
         "model.n_layer=1",
         "model.n_embd=64",
         "train.batch_tokens=512",
+        "stages.text.steps=10",
+        "stages.chat.steps=140",
         "trackers=[]",
     ]
-    commands = "".join(text for kind, text in blocks if kind == "sh").replace("\\\n", "").replace("=500", "=150")
+    commands = "".join(text for kind, text in blocks if kind == "sh")
     for program, *arguments in map(shlex.split, commands.splitlines()):
         if program == "python":
             run_command([sys.executable, *arguments])

@@ -73,7 +73,7 @@ def test_validation_scores_every_held_out_token_once(reference):
 
 def test_a_model_trained_on_counting_predicts_the_next_number():
     Path("corpus.txt").write_text("0123456789" * 500)
-    train_here("train.steps=60")
+    train_here("train.steps=60", "data.validation=0")
     assert generate("run", "0123", max_new_tokens=8, temperature=0).text == "45678901"
 
 
@@ -126,7 +126,7 @@ def test_a_finished_run_has_its_records_and_says_that_it_is_finished():
 
 
 def test_a_mixture_reports_epochs_and_validates_each_source():
-    Path("digits.txt").write_text("0123456789" * 100)
+    Path("digits.txt").write_text("".join(map(str, range(1000, 1250))))
     train_here("data.sources=[{files: corpus.txt, weight: 3}, {files: digits.txt, weight: 1}]")
     digits = json.loads(Path("run/run.json").read_text())["mixture"][1]
     assert (digits["name"], digits["share"], digits["epochs"]) == ("digits", 0.25, 40 / 61)

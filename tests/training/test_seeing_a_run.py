@@ -62,10 +62,11 @@ def test_a_released_checkpoint_exports():
 
 def test_each_validation_has_samples_with_seeds_of_their_own_unless_turned_off():
     Path("corpus.txt").write_text("a" * 3000)  # so that all prompts are the same
-    summary = train_here("optimizer.lr=1e-9", "eval.sample_tokens=8").summary
+    summary = train_here("optimizer.lr=1e-9", "eval.sample_tokens=8", "data.validation=0").summary
     assert [event["step"] for event in events("sample")] == [10] * 3 + [20] * 3
     assert len({sample["text"] for sample in summary["samples"]}) == 3
-    assert CliRunner().invoke(app, ["train", "recipe.yaml", "run_dir=quiet", "eval.samples=0"]).exit_code == 0
+    quiet = "run_dir=quiet", "eval.samples=0", "data.validation=0"
+    assert CliRunner().invoke(app, ["train", "recipe.yaml", *quiet]).exit_code == 0
     assert not events("sample", "quiet")
 
 

@@ -127,7 +127,7 @@ def test_the_summary_says_when_the_target_loss_was_first_reached(reference):
 
 
 def test_a_branch_reaches_a_target_only_by_its_own_validations(reference):
-    Path("other.txt").write_text("0123456789 QWERTY " * 2000)
+    Path("other.txt").write_text(" QWERTY ".join(str(number**5) for number in range(1500)))
     branch = [
         f"train.branch_from={reference}",
         "train.steps=22",

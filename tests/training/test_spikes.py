@@ -130,7 +130,7 @@ class WreckAtStep30(Callback):
 def test_rollback_gives_up_after_a_few_tries():
     with pytest.raises(RunFailed, match="diverged: its loss jumped at step 31, and 2 rollbacks have not mended that"):
         overrides = "train.on_spike=rollback", "train.max_rollbacks=2", "checkpoint.every_steps=25"
-        train_here("train.steps=60", *overrides, callbacks=[WreckAtStep30()])
+        train_here("train.steps=60", "data.validation=0", *overrides, callbacks=[WreckAtStep30()])
     assert len(events("rollback")) == 2 and (status()["state"], status()["diverged"]) == ("failed", True)
 
 
@@ -161,7 +161,9 @@ def test_a_rollback_undoes_what_an_optimizer_keeps_in_its_groups():
 
 
 def test_a_run_whose_loss_has_jumped_keeps_its_good_checkpoints():
-    train_here("train.steps=40", "checkpoint={every_steps: 2, keep: 2}", callbacks=[WreckAtStep30()])
+    train_here(
+        "train.steps=40", "data.validation=0", "checkpoint={every_steps: 2, keep: 2}", callbacks=[WreckAtStep30()]
+    )
     assert saved_steps(RunFolder(Path("run"))) == [40, 38, 30, 28]
 
 
