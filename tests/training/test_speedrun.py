@@ -133,8 +133,8 @@ def test_a_branch_reaches_a_target_only_by_its_own_validations(reference):
         "train.steps=22",
         f"eval.target_loss={metrics(reference)[9]['val_loss']}",
     ]
-    assert train_here(*branch, "run_dir=other", "data.sources=other.txt").summary["target"]["step"] is None
     target = train_here(*branch).summary["target"]
+    assert train_here(*branch, "run_dir=other", "data.sources=other.txt").summary["target"]["step"] is None
     assert (target["step"], target["tokens"], target["seconds"]) == (20, 2560, metrics(reference)[-1]["seconds"])
 
 
