@@ -75,7 +75,7 @@ def stage_table(stages: list[StagePlan]) -> list[str]:
     rows = [["stage", "steps", "tokens", "batch", "block", "micro-batch", "memory", "fits", "time", "epochs"]]
     for stage in stages:
         counts = stage.steps, stage.tokens, stage.batch_tokens, stage.block_size, stage.micro_batch_size
-        epochs = ", ".join(f"{name} {'?' if n is None else f'{n:,.2f}'}" for name, n in stage.epochs.items())
+        epochs = ", ".join(f"{name} {n:,.2f}" for name, n in stage.epochs.items() if n is not None) or "unknown"
         fit = size(stage.memory_bytes), "yes" if stage.fits else "no"
         rows.append([stage.name, *(f"{count:,}" for count in counts), *fit, duration(3600 * stage.hours), epochs])
     return ["", table(rows)] if stages else []

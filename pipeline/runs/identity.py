@@ -97,7 +97,7 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any], taken: int | None = 
 
 def _stage_changes(old: Mapping[str, Any], new: Mapping[str, Any], taken: int | None) -> list[str]:
     begun = [stage for stage in stages_in(old) if stage.first_step <= (taken or stage.first_step)]
-    changed = []
+    changed: list[str] = []
     stages = stages_in(new) if "train.steps" in new else begun
     for was, now in zip_longest(begun, stages[: len(begun)] if taken else stages):
         name = f"the stage {(was and was.name) or now.name}{', which has begun,' if taken else ''}"

@@ -11,7 +11,7 @@ from pipeline.recipe.schema.stages import stage_at
 from pipeline.runs.branching import find_origin, recorded_origin
 from pipeline.runs.checkpoints.format import Checkpoint, checkpoint_path, saved_steps
 from pipeline.runs.folder import RunFolder
-from pipeline.runs.identity import changes
+from pipeline.runs.identity import changes, steps_taken
 from pipeline.runs.lineage import prepare_corpus
 from pipeline.runs.rollbacks import read_rollbacks
 from pipeline.training.sampler import Sampler
@@ -39,11 +39,14 @@ def replay(run_dir: Path, step: int) -> Replay:
         raise UserError(f"What {run_dir} read can't be shown, since {changed[0]}.")
     sampler.rollbacks = read_rollbacks(run)
     stage = stage_at(recipe.timeline(), step)
-    saved = (Checkpoint(checkpoint_path(run, at)) for at in saved_steps(run) if not stage.name or at <= stage.last_step)
+    # Only a stage's own checkpoints say where its text began.
+    has_ended = stage.name is not None and steps_taken(run) > stage.last_step
+    steps = [at for at in saved_steps(run) if not has_ended or stage.first_step <= at <= stage.last_step]
+    if has_ended and not steps:
+        raise UserError(f"{run_dir} has no checkpoint left of the stage {stage.name}. Restore step-{stage.last_step}.")
+    saved = (Checkpoint(checkpoint_path(run, at)) for at in steps)
     if checkpoint := next((each for each in saved if not each.visible_damage()), None) or find_origin(recipe).parent:
         sampler.go_on_from(checkpoint.manifest, step)
-    elif branch:
-        raise UserError(f"{run_dir} has no checkpoint left of the stage {stage.name}, which says where its text began.")
     sampler.move_to(step)
     return Replay(recipe.during(stage), corpus, sampler)
 

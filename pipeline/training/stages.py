@@ -35,7 +35,7 @@ def with_all_positions(recipe: Recipe, config: ModelConfig) -> ModelConfig:
 def stage_configs(recipe: Recipe, base: ModelConfig) -> dict[int, ModelConfig]:
     """By its first step, the config of each stage in which that changes."""
     configs: dict[int, ModelConfig] = {}
-    changes, context = {}, recipe.data.block_size
+    changes, context = dict[str, object](), recipe.data.block_size
     for stage in recipe.timeline():
         if stage.config == changes and stage.block_size <= context:
             continue
