@@ -62,6 +62,8 @@ class Counts:
     sent_bytes: Counter[str]
     exposed_bytes: int
     """Those sent after the step's last matmul, which no compute can hide."""
+    activation_bytes: int
+    """Held as our loss begins, beyond `held_bytes`. The weights that are gathered then are among them."""
 
 
 class Meter(TorchDispatchMode):
@@ -70,7 +72,7 @@ class Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._sizes: dict[int, int] = {}
-        self.live = self.peak = self.exposed = 0
+        self.live = self.peak = self.exposed = self.before_loss = 0
         self.sent: Counter[str] = Counter()
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
@@ -125,6 +127,10 @@ def count(build: Callable[[], Callable[[], None]], steps: int = 2) -> Counts:
         meter.note(resize(storage, size))
         return storage
 
+    def loss_as_on_a_gpu(hidden: Any, weight: Any, labels: Any, head: Any, *_: Any, **__: Any) -> Any:
+        meter.before_loss = meter.live
+        return next_token_loss(hidden, weight, labels, head, loss_chunk_tokens(len(weight), on_gpu=True))
+
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
         meter,
@@ -136,18 +142,14 @@ def count(build: Callable[[], Callable[[], None]], steps: int = 2) -> Counts:
         # The choices that are made on a GPU.
         patch("pipeline.model.matmul.ONEDNN", False),
         patch("pipeline.model.forward.choose_head", lambda _, dtype, *rest: WholeHead(dtype, 1, 128, share=rest[-1])),
-        patch("pipeline.model.forward.next_token_loss", _loss_as_on_a_gpu),
+        patch("pipeline.model.forward.next_token_loss", loss_as_on_a_gpu),
     ):
         step = build()
         for _ in range(steps):
             gc.collect()
             meter.peak, meter.sent = meter.live, Counter()
             step()
-        return Counts(meter.peak, meter.live, meter.sent, meter.exposed)
-
-
-def _loss_as_on_a_gpu(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, head: Any, *_: Any, **__: Any):
-    return next_token_loss(hidden, weight, labels, head, loss_chunk_tokens(len(weight), on_gpu=True))
+        return Counts(meter.peak, meter.live, meter.sent, meter.exposed, meter.before_loss - meter.live)
 
 
 def _chunk(tensor: torch.Tensor, chunks: int, dim: int = 0) -> list[torch.Tensor]:

@@ -48,6 +48,7 @@ def parts(rehearse: bool) -> dict[str, list[Step]]:
     real += ["model={n_layer: 12, n_head: 12, n_embd: 768, initializer_range: 0.02}", "optimizer.lr=3e-3"]
     short = [*small, "train.steps=3", "data.tokenizer=bytes", "eval.max_tokens=64"] if rehearse else real
     train = ["train", "tiny", f"data.sources={text}", "run_dir=run", "train.verify=true", *short]
+    large = small if rehearse else ["llama-1b", "train.compile=true", "train.batch_tokens=65536"]
     engines = "check_passes and fsdp-muon" if rehearse else "check_passes"
     return {
         "figures": [
@@ -67,6 +68,12 @@ def parts(rehearse: bool) -> dict[str, list[Step]]:
                 [*throughput, "ours, layers compiled together", "ours, Inductor's tuning", "ours, flash attention"]
                 + ([] if rehearse else ["ours"]),
             )
+        ],
+        "fp8": [
+            Step(precision, ["-m", "pipeline", "check", *large, f"train.precision={precision}", *output], 230)
+            for precision in ("fp8", "bf16")
+            for output in [["--output", f"out/{precision}.json"]]
+            if not (rehearse and precision == "bf16")
         ],
         "memory": [Step("memory", [f"{scripts}/memory.py", "--rehearse" if rehearse else "--gpu"])],
     }

@@ -76,7 +76,8 @@ def beside_stock(jobs: list[tuple[str, int, Recipe]]) -> bool:
 
 
 def beside_plan(jobs: list[tuple[str, int, Recipe]]) -> bool:
-    print("| Launch | Memory, planned | Counted | Error | Sent, planned | Counted | Error |\n" + "|---" * 7 + "|")
+    print("| Launch | Memory, planned | Counted | Error | Sent, planned | Counted | Error | Activations |")
+    print("|---" * 8 + "|")
     passed = True
     for launch, processes, recipe in jobs:
         plan = make_plan(recipe, processes, "h100", launch).chosen
@@ -87,7 +88,9 @@ def beside_plan(jobs: list[tuple[str, int, Recipe]]) -> bool:
         ):
             cells += [f"{planned / 1e9:.2f} GB", f"{counted / 1e9:.2f} GB", f"{planned / counted - 1:+.1%}"]
             passed &= abs(planned / counted - 1) <= allowed
-        print(f"| `{launch}` x {processes:,} | {' | '.join(cells)} |", flush=True)
+        print(
+            f"| `{launch}` x {processes:,} | {' | '.join(cells)} | {counts.activation_bytes / 1e9:.2f} GB |", flush=True
+        )
     return passed
 
 

@@ -1,5 +1,6 @@
 """Language-model pretraining on the Hugging Face stack. See docs/python.md."""
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,11 @@ if TYPE_CHECKING:
     from pipeline.training.train import train
 
 __all__ = ["Callback", "Recipe", "RunFailed", "UserError", "evaluate", "generate", "load_recipe", "train"]
+
+# transformers imports torchao wherever it is installed, and torchao 0.18 then warns of kernels and of a torch API that
+# we don't use. A filter, since importing torch resets its loggers' levels.
+logging.getLogger("torchao").setLevel(logging.ERROR)
+logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant()" not in record.getMessage())
 
 # Imported on first use, so that `pipeline --help` doesn't wait for torch.
 _HOMES = {

@@ -19,6 +19,10 @@ class Gpu:
     """Dense 16-bit products with fp32 accumulation, per second."""
     has_bf16: bool = True
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.name.startswith(("b200", "h200", "h100", "l4", "rtx4090"))
+
 
 def _gpu(name: str, pattern: str, memory_gib: float, teraflops: float, has_bf16: bool = True) -> Gpu:
     return Gpu(name, pattern, int(memory_gib * GIB), teraflops * 1e12, has_bf16)

@@ -37,7 +37,7 @@ _OFF = ("false", "no", "0", "none")
 _REFUSED = {
     "ACCELERATE_USE_MEGATRON_LM": (_OFF, "Megatron-LM", _SUPPORTED),
     "ACCELERATE_USE_SAGEMAKER": (_OFF, "SageMaker", _SUPPORTED),
-    "ACCELERATE_MIXED_PRECISION": (("no", "bf16", "fp16"), "{}", "Use bf16 or fp16."),
+    "ACCELERATE_MIXED_PRECISION": (("no", "bf16", "fp16", "fp8"), "{}", "Use bf16, fp16 or fp8."),
     "ACCELERATE_DYNAMO_BACKEND": (("no", "inductor"), "dynamo_backend {}", "Use inductor, or remove it."),
     "ACCELERATE_DYNAMO_MODE": (("default",), "dynamo_mode {}", "Remove it."),
     "PARALLELISM_CONFIG_CP_SIZE": (("1",), "context parallelism", "Use parallelism_config_sp_size, as sp.yaml does."),

@@ -13,6 +13,7 @@ os.environ["PYTHONPATH"] = ":".join(filter(None, [str(Path(__file__).with_name("
 # Exact comparisons need the CPU, and several processes can't share a GPU. `make gpu-check` sets this variable.
 if not os.environ.get("PIPELINE_TEST_GPU"):
     os.environ.update(CUDA_VISIBLE_DEVICES="", **{"ACCELERATE_USE_CPU": "true"} if sys.platform == "darwin" else {})
+    sys.modules["torchao"] = None  # as in startup/sitecustomize.py. The tests of fp8 bring it back
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("project")
     ("variable", "value", "override", "message"),
     [
         ("USE_MEGATRON_LM", "true", "seed=0", "Megatron-LM, which is not supported"),
-        ("MIXED_PRECISION", "fp8", "seed=0", "fp8, which is not supported"),
+        ("MIXED_PRECISION", "fp4", "seed=0", "fp4, which is not supported"),
         ("MIXED_PRECISION", "fp16", "train.precision=bf16", "train.precision is bf16, but mixed_precision"),
         ("DYNAMO_BACKEND", "INDUCTOR", "train.compile=false", "train.compile is False, but dynamo_backend"),
         ("GRADIENT_ACCUMULATION_STEPS", "3", "train.micro_batch_size=2", "takes 4 micro-batches of 2 blocks"),
@@ -167,9 +167,9 @@ NO_CONCERN_OF_THE_RUN = {
     "the launcher obeys it": "help config_file quiet (use_)?cpu num_.* gpu_ids same_network machine_rank main_.* tee "
     "log_dir role rdzv_.* max_restarts monitor_interval module no_python training_script.* "
     "deepspeed_(hostfile|.*_filter|multinode_launcher)",
-    "it matters only with something that is refused": "compute_environment aws_.* (use_)?megatron_lm.* fp8_.* tpu.* vm "
+    "it matters only with something that is refused": "compute_environment aws_.* (use_)?megatron_lm.* tpu.* vm "
     "env downcast_bf16 command(s|_file) mpirun_hostfile offload_.*_nvme_path parallelism_config_[cs]p_(?!size).*",
-    "it tunes what we do in our own way, with the same results": "debug enable_cpu_affinity dynamo_use_.* "
+    "it tunes what we do in our own way, with the same results": "fp8_.* debug enable_cpu_affinity dynamo_use_.* "
     "zero3_(init_flag|save_16bit_model) deepspeed_moe_layer_cls_names fsdp_(version|min_num_params|auto_wrap_policy|"
     "transformer_layer_cls_to_wrap|(for|back)ward_prefetch|state_dict_type|use_orig_params|cpu_ram_efficient_loading|"
     "sync_module_states)",

@@ -22,7 +22,7 @@ from pipeline.errors import RunFailed, UserError, describe_error
 from pipeline.ingest.cache import Cache
 from pipeline.model.config import ModelConfig
 from pipeline.model.probe import check_model
-from pipeline.model.splitting import check_splitting
+from pipeline.model.splitting import check_launch
 from pipeline.parallel import distributed
 from pipeline.parallelism import Parallelism
 from pipeline.planning.fit import refuse_what_cannot_fit
@@ -46,7 +46,7 @@ def check(recipe: Recipe, parallelism: Parallelism) -> Report:
         recipe = recipe.with_train(stall_minutes=_STALL_MINUTES)
     config, assumptions = planned_config(recipe)
     check_model(recipe, config)
-    check_splitting(config, parallelism.mesh, recipe.data.block_size)
+    check_launch(recipe, config, parallelism)
     checks: list[Check] = []
     with TemporaryDirectory() as private:
         stopper = Stopper(Path(private, "STOP"), recipe.train, processes)

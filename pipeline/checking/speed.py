@@ -97,7 +97,7 @@ def _memory(timed: Timed, peak: int) -> Check:
     recipe, train, on_gpu = trial.recipe, trial.recipe.train, trial.device.type == "cuda"
     rows, dropout = int(train.micro_batch_size), bool(recipe.model.attn_pdrop)
     only_one, value_bytes = rows >= trial.parallelism.blocks_per_process(recipe), 4 if train.precision == "fp32" else 2
-    bf16 = train.precision == "bf16"
+    bf16 = train.precision in ("bf16", "fp8")
     work = Pass(rows, recipe.data.block_size, value_bytes, train.gradient_checkpointing, dropout, only_one, bf16)
     memory = training_memory(trial.config.shape, trial.parallelism, recipe.optimizer.name, on_gpu, work)
     forecast = memory.total - memory.runtime * on_gpu

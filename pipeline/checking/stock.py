@@ -49,7 +49,8 @@ def measure(
     if device.type == "cuda":  # given more, it would use them all
         environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     train = recipe.train
-    arguments = {"bf16": train.precision == "bf16", "fp16": train.precision == "fp16", "use_cpu": device.type == "cpu"}
+    arguments = {"bf16": train.precision in ("bf16", "fp8"), "fp16": train.precision == "fp16"}
+    arguments["use_cpu"] = device.type == "cpu"
     arguments["gradient_checkpointing"] = train.gradient_checkpointing
     request = {"block_size": recipe.data.block_size, "rows": train.micro_batch_size, "blocks": blocks}
     with TemporaryDirectory() as folder:

@@ -111,7 +111,7 @@ def _small(trial: Trial, flops_per_second: float) -> Trial:
     # The real micro-batch is compiled already, and another would have to be.
     most = int(train.micro_batch_size) if train.compile else min(2, int(train.micro_batch_size))
     block_size, rows = _within(_SECONDS * flops_per_second / flops, trial.recipe.data.block_size, most)
-    block_size += -block_size % trial.parallelism.sequence
+    block_size += -block_size % (trial.parallelism.sequence * (16 if train.precision == "fp8" else 1))
     small = replace(trial, config=config).with_settings("optimizer", **_OPTIMIZER)
     return small.with_batch(block_size, rows, _MICRO_BATCHES * rows * count)
 
@@ -170,6 +170,8 @@ def _tolerance(trial: Trial) -> float:
     """For the change in any one parameter. A tenth of it is allowed in a gradient norm, and a hundredth in a loss."""
     if trial.recipe.train.precision == "fp32" and trial.device.type == "cpu":
         return 1e-2
+    if trial.recipe.train.precision == "fp8":  # each process scales, and so rounds, by its own micro-batch
+        return 0.8
     return 0.5 if trial.recipe.optimizer.name == "muon" else 0.2  # Muon magnifies a gradient's smallest directions
 
 

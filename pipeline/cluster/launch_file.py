@@ -6,7 +6,7 @@ import yaml
 
 from pipeline.cluster.submission import Submission
 from pipeline.errors import UserError
-from pipeline.model.splitting import check_splitting
+from pipeline.model.splitting import check_launch
 from pipeline.parallelism import Parallelism, read_launch_file
 from pipeline.planning.inputs import planned_config
 from pipeline.processes import Processes
@@ -24,9 +24,9 @@ def copy_for_job(
         raise UserError(f"{path} trains on CPUs, and the job asks for GPUs. Pass --gpus-per-node 0, or --launch ddp.")
     files, parallelism = {}, Parallelism.from_launch_file(path, processes)
     if recipe:
-        parallelism.resolve(recipe)  # refuses now what `train` would refuse after the queue
-        if parallelism.sequence * parallelism.tensor > 1:
-            check_splitting(planned_config(recipe)[0], parallelism.mesh, recipe.data.block_size)
+        recipe = parallelism.resolve(recipe)  # refuses now what `train` would refuse after the queue
+        if parallelism.sequence * parallelism.tensor > 1 or recipe.train.precision == "fp8":
+            check_launch(recipe, planned_config(recipe)[0], parallelism)
     if parallelism.engine == "ddp":
         # In accelerate 1.16 the other two start one process, whatever is asked, and kill it 5 seconds after SIGTERM.
         config["distributed_type"] = "MULTI_GPU"

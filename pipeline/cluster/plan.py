@@ -12,7 +12,7 @@ from pipeline.console import size
 from pipeline.errors import UserError
 from pipeline.hardware import GPUS, Gpu, named
 from pipeline.model.config import ModelConfig
-from pipeline.model.splitting import check_splitting, possible_sizes
+from pipeline.model.splitting import check_launch, possible_sizes
 from pipeline.parallelism import Parallelism, find_launch, layout_sizes
 from pipeline.planning.fit import Option, available_bytes, checkpoint_bytes, option_for, planned_precision
 from pipeline.planning.inputs import planned_config, store_bytes
@@ -84,7 +84,9 @@ def make_plan(
     options = [
         option_for(recipe, shape, each, card)
         for each in shipped
-        if not (each.zero_stage and recipe.optimizer.name == "muon") and not (each.hybrid and each.shards == gpus)
+        if not (each.zero_stage and recipe.optimizer.name == "muon")
+        and not (each.zero_stage == 3 and recipe.train.precision == "fp8")
+        and not (each.hybrid and each.shards == gpus)
     ]
     chosen = next((option for option in options if option.fits), min(options, key=lambda option: option.memory.total))
     if card and not (chosen.fits and chosen.busy * _CLEAR_GAIN >= 1):
@@ -93,7 +95,7 @@ def make_plan(
         better = (option for option in split if option.fits and option.busy > to_beat)
         chosen = next(better, chosen if chosen.fits else min(options, key=lambda option: option.memory.total))
     if asked:
-        check_splitting(config, asked.mesh, recipe.data.block_size)
+        check_launch(recipe, config, asked)
         chosen = replace(option_for(recipe, shape, asked, card), launch=str(launch))
 
     origin = find_origin(recipe)
@@ -160,7 +162,7 @@ def _best_split_options(recipe: Recipe, config: ModelConfig, processes: Processe
     for option, layout in fitting + sorted((e for e in options if not e[0].fits), key=lambda e: e[0].memory.total):
         if len(best) < (3 if option.fits else 1):
             with suppress(UserError):
-                check_splitting(config, layout.mesh, recipe.data.block_size)
+                check_launch(recipe, config, layout)
                 best.append(option)
     return best
 

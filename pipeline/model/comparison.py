@@ -19,7 +19,7 @@ from pipeline.model.weights import fill, initial_weights, skeleton
 
 # The relative error allowed in any one parameter's gradient. A tenth of it is allowed in the loss. Each is several
 # times that format's rounding, and far below what a wrong mask, scale or shift gives.
-_TOLERANCES = {torch.float32: 1e-3, "tf32": 2e-2, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+_TOLERANCES = {torch.float32: 1e-3, "tf32": 2e-2, torch.float16: 2e-2, torch.bfloat16: 8e-2, "fp8": 0.5}
 _LABELLED_TOKENS = 2048  # eager attention's memory grows with the square of this
 _FP16_SCALE = 2.0**10
 
@@ -98,9 +98,8 @@ def compare_with_stock(
     }
     worst = max(errors, key=errors.__getitem__)
     tf32 = settings.dtype == torch.float32 and device.type == "cuda" and settings.tuned_kernels
-    return Comparison(
-        abs(loss / expected_loss - 1).item(), errors[worst], worst, _TOLERANCES["tf32" if tf32 else settings.dtype]
-    )
+    tolerance = _TOLERANCES["fp8" if settings.fp8 else "tf32" if tf32 else settings.dtype]
+    return Comparison(abs(loss / expected_loss - 1).item(), errors[worst], worst, tolerance)
 
 
 class _SameExperts(TorchFunctionMode):
@@ -155,4 +154,6 @@ def describe_paths(config: ModelConfig, settings: ForwardSettings) -> str:
     if routers(config.outline):
         paths.append("grouped experts" if abilities.grouped_experts and settings.fused else "a loop over experts")
         paths.append("a router loss" if config.router_loss_weight else "no router loss, as its config has none")
+    if settings.fp8:
+        paths.append(f"{settings.fp8} fp8 in the layers" + (", but not the experts" if routers(config.outline) else ""))
     return ", ".join(paths)

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from pipeline.data.loader import Batch
 from pipeline.data.marks import IGNORED
 from pipeline.errors import UserError
-from pipeline.model import attention, experts, gelu, matmul
+from pipeline.model import attention, experts, fp8, gelu, matmul
 from pipeline.model.anatomy import layers, routers
 from pipeline.model.config import ModelConfig
 from pipeline.model.loss import VocabularyShare, choose_head, loss_chunk_tokens, next_token_loss
@@ -49,6 +49,8 @@ class ForwardSettings:
     few_labels: bool = False
     """Whether many positions have no label, so that it pays to wait for the device to say which."""
     z_weight: float = 0.0
+    fp8: Literal["native", "emulated"] | None = None
+    """For the layers' matmuls, in bf16."""
 
 
 @dataclass(frozen=True)
@@ -78,12 +80,14 @@ class TrainingModel(torch.nn.Module):
         tensor: Team | None = None,
     ) -> None:
         super().__init__()
-        self.model: PreTrainedModel = matmul.speed_up(model, always=settings.sharded_weights)
+        self.model: PreTrainedModel = matmul.speed_up(model, always=settings.sharded_weights or bool(settings.fp8))
         self.settings, self.abilities = settings, probe(config)
         self.sequence, self.tensor = sequence, tensor
         self._vocabulary = VocabularyShare(tensor, config.shape.vocab_size) if tensor else None
         if tensor:
             split_model(model, tensor_plan(config), tensor)
+        if settings.fp8:
+            fp8.convert(model, emulate=settings.fp8 == "emulated")
         if settings.tuned_kernels:
             gelu.speed_up(model)
         self._head_dim = config.shape.attention_width // config.shape.n_head

@@ -97,12 +97,21 @@ def speed_up(model: torch.nn.Module, always: bool = False) -> torch.nn.Module:
 
 
 class _Conv1D(Conv1D):
+    in_fp8: Any = None
+    """Set by `fp8.convert`. It is for training: validation scores the model as it will be exported."""
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.in_fp8 is not None and self.training:
+            return self.in_fp8(autocast(x), self.weight, self.bias)
         return _Matmul.apply(autocast(x), self.weight, self.bias, True)
 
 
 class _Linear(torch.nn.Linear):
+    in_fp8: Any = None
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.in_fp8 is not None and self.training:
+            return self.in_fp8(autocast(x), self.weight.T, self.bias)
         return _Matmul.apply(autocast(x), self.weight, self.bias, False)
 
 

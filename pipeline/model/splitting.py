@@ -13,12 +13,22 @@ from pipeline.mesh import Dimension, Mesh
 from pipeline.model import attention
 from pipeline.model.config import ModelConfig
 from pipeline.model.families import EXPERT_WIDTHS
+from pipeline.model.fp8 import check_fp8
 from pipeline.model.probe import probe, quietly, stand_in
 from pipeline.model.team import Team
 from pipeline.model.tensor_parallel import split_model, tensor_plan
+from pipeline.parallelism import Parallelism
 from pipeline.processes import Processes
+from pipeline.recipe import Recipe
 
 _LENGTH, _INNER_WIDTH = 12, 16
+
+
+def check_launch(recipe: Recipe, config: ModelConfig, parallelism: Parallelism) -> None:
+    """Refuse what this launch can't do with this model. `recipe` is resolved."""
+    check_splitting(config, parallelism.mesh, recipe.data.block_size)
+    if recipe.train.precision == "fp8":
+        check_fp8(config, parallelism, recipe.data.block_size)
 
 
 def check_splitting(config: ModelConfig, mesh: Mesh, block_size: int) -> None:

@@ -54,7 +54,7 @@ def refuse_what_cannot_fit(
     blocks = min(
         1 if train.micro_batch_size == "auto" else train.micro_batch_size, parallelism.blocks_per_process(recipe)
     )
-    bf16 = train.precision == "bf16" or (on_gpu and train.precision == "auto")
+    bf16 = train.precision in ("bf16", "fp8") or (on_gpu and train.precision == "auto")
     work = Pass(blocks, recipe.data.block_size, 2 if on_gpu or bf16 else 4, train.gradient_checkpointing, bf16=bf16)
     model = replace(training_memory(shape, parallelism, recipe.optimizer.name, on_gpu, work), buffers=0).total
     batch = _HOST_BYTES_PER_TOKEN * train.batch_tokens // parallelism.mesh.data.count
@@ -83,7 +83,8 @@ def option_for(recipe: Recipe, shape: Shape, parallelism: Parallelism, card: Gpu
     copies = any(every and every < train.total_steps() for every in intervals)
     host_copy = checkpoint_bytes(recipe, shape) // gpus if copies and not card else 0
 
-    value_bytes, bf16 = 4 if planned_precision(recipe, card) == "fp32" else 2, planned_precision(recipe, card) == "bf16"
+    precision = planned_precision(recipe, card)
+    value_bytes, bf16 = 4 if precision == "fp32" else 2, precision in ("bf16", "fp8")
     block_size, dropout = recipe.data.block_size, bool(recipe.model.attn_pdrop)
 
     def work(blocks: int) -> Pass:
@@ -115,6 +116,8 @@ def available_bytes(processes: int, card: Gpu | None) -> int:
 
 
 def planned_precision(recipe: Recipe, card: Gpu | None) -> str:
+    if recipe.train.precision == "fp8" and card and not card.has_fp8:
+        raise UserError(f"The {card.name} has no fp8. Set train.precision to auto, or choose another GPU.")
     if recipe.train.precision != "auto":
         return recipe.train.precision
     return "fp32" if card is None else "bf16" if card.has_bf16 else "fp16"

@@ -13,12 +13,13 @@ from pipeline.console import say
 from pipeline.data.loader import Batch
 from pipeline.devices import can_compile, from_every_process, is_out_of_memory, release_memory
 from pipeline.errors import RunFailed, UserError, describe_error
+from pipeline.model import fp8
 from pipeline.model.anatomy import layer_kinds, layers
 from pipeline.model.comparison import compare_with_stock, describe, fallbacks
 from pipeline.model.config import ModelConfig
 from pipeline.model.forward import DTYPES, ForwardSettings, TrainingModel, kernels
 from pipeline.model.probe import quietly
-from pipeline.model.splitting import check_splitting
+from pipeline.model.splitting import check_launch
 from pipeline.model.team import Team
 from pipeline.model.weights import fill, initial_weights, skeleton
 from pipeline.parallel import EngineSpec
@@ -51,13 +52,15 @@ def autotune(
 ) -> Tuned:
     """`conversations` don't see each other, and many of their tokens have no label."""
     train, block_size = recipe.train, recipe.data.block_size
-    check_splitting(config, parallelism.mesh, block_size)
+    check_launch(recipe, config, parallelism)
     precision = _precision(train.precision, device)
+    if in_fp8 := precision == "fp8":
+        fp8.check_device(device)
     # By the whole run rather than what is left, so that a resumed run computes as it did before.
     flops = steps * train.batch_tokens * config.shape.flops_per_token(block_size) / parallelism.processes.count
     compiled = _repays_compiling(flops, device) if train.compile == "auto" else train.compile
     wanted = ForwardSettings(
-        DTYPES[precision],
+        DTYPES["bf16" if in_fp8 else precision],
         # ZeRO-3's hooks on every module would cut each layer's graph into pieces.
         compiled=compiled and not (parallelism.zero_stage == 3 and train.compile == "auto"),
         gradient_checkpointing=train.gradient_checkpointing,
@@ -67,6 +70,7 @@ def autotune(
         compiled_loss=compiled or (device.type == "cuda" and train.compile == "auto" and can_compile(device)),
         few_labels=conversations,
         z_weight=train.z_loss,
+        fp8=("native" if device.type == "cuda" else "emulated") if in_fp8 else None,
     )
     spec = EngineSpec(config, wanted, recipe.optimizer, parallelism, device, block_size, train.batch_tokens, 0, 0)
     if wanted.compiled and train.compile == "auto" and device.type == "cpu":

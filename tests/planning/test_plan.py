@@ -45,10 +45,13 @@ def test_memory_and_traffic_are_those_counted_in_one_process_of_1024():
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed only on Linux")
-def test_so_are_those_of_a_long_context_that_is_split_both_ways():
-    benchmark, long = Path(__file__).parents[2] / "benchmarks/sharding.py", "data.block_size=131072"
-    arguments = "plan", "--recipe", "llama-1b", "model.n_layer=2", long, "--launch", "tp=2,sp=8:64"
-    assert "`tp=2,sp=8` x 64" in run_command([sys.executable, benchmark, *arguments]).stdout
+def test_so_are_those_of_a_long_context_whose_activations_eight_processes_share():
+    benchmark = Path(__file__).parents[2] / "benchmarks/sharding.py"
+    model = "--recipe", "llama-8b", "model.n_layer=2", "model.vocab_size=8192", "data.block_size=131072"
+    launches = "--launch", "fsdp:8", "sp=8:8", "tp=2,sp=4:8"
+    rows = run_command([sys.executable, benchmark, "plan", *model, *launches]).stdout.splitlines()[-3:]
+    whole, shared, _ = (float(row.split()[-3]) for row in rows)
+    assert whole / 8 < shared < whole / 6
 
 
 def test_with_fewer_blocks_than_gpus_a_layout_that_leaves_none_idle_is_chosen():

@@ -6,6 +6,10 @@ collections while they are imported, and again at exit.
 
 import atexit
 import gc
+import os
+import sys
 
 gc.set_threshold(*gc.get_threshold()[:2], 1000)
 atexit.register(gc.freeze)
+if not os.environ.get("PIPELINE_TEST_GPU"):  # transformers would import it, which takes a fifth longer
+    sys.modules["torchao"] = None

@@ -45,6 +45,8 @@ BF16_ERROR = 2**-7
 
 
 def need(launch):
+    if launch in ("tp", "sp") and PROCESSES % 2:
+        pytest.skip("needs an even number of GPUs")
     if launch.startswith("zero") and not find_spec("deepspeed"):
         pytest.skip("needs DeepSpeed")
 
@@ -83,7 +85,7 @@ def test_every_precision_and_resuming_follow_the_cpu():
     assert metrics("fp16")[-1]["loss_scale"] > 1
 
 
-@pytest.mark.parametrize("launch", ["fsdp", "zero2", "zero3-offload"])
+@pytest.mark.parametrize("launch", ["fsdp", "tp", "sp", "zero2", "zero3-offload"])
 def test_a_run_moves_from_one_gpu_to_all_of_them_and_back(launch):
     need(launch)
     train_here("run_dir=alone")
