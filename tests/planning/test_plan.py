@@ -47,7 +47,8 @@ def test_memory_and_traffic_are_those_counted_in_one_process_of_1024():
 @pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed only on Linux")
 def test_so_are_those_of_a_long_context_whose_activations_eight_processes_share():
     benchmark = Path(__file__).parents[2] / "benchmarks/sharding.py"
-    model = "--recipe", "llama-8b", "model.n_layer=2", "model.vocab_size=8192", "data.block_size=131072"
+    narrow = "model={n_layer: 3, n_head: 16, n_embd: 1024, n_inner: 3584, vocab_size: 2048}"
+    model = "--recipe", "llama-1b", narrow, "model.n_kv_head=8", "data.block_size=131072"
     launches = "--launch", "fsdp:8", "sp=8:8", "tp=2,sp=4:8"
     rows = run_command([sys.executable, benchmark, "plan", *model, *launches]).stdout.splitlines()[-3:]
     whole, shared, _ = (float(row.split()[-3]) for row in rows)
