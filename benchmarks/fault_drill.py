@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import forking
+import yaml
 from harness import describe_machine, scratch, write_recipe
 
 from pipeline import load_recipe, train
@@ -56,9 +57,9 @@ def status() -> dict:
     return {"launch": None}
 
 
-def launch_and_kill(chance: random.Random, earlier_launches: set[str | None]) -> list[str]:
+def launch_and_kill(chance: random.Random, engines: list[str], earlier_launches: set[str | None]) -> list[str]:
     """Returns what the kill is to be counted under."""
-    engine, (here, there) = chance.choice([*PROCESSES, "fsdp"]), newest_whole_steps()
+    engine, (here, there) = chance.choice(engines), newest_whole_steps()
     moment = chance.choices(["during start-up", "while training", "as a copy began"], [1, 3, 1])[0]
     if there > here and chance.random() < 0.3:
         moment = "during a restore"
@@ -126,16 +127,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--launch", nargs="+", choices=PROCESSES, default=[*PROCESSES, "fsdp"])
     parser.add_argument("--minutes", type=float, default=float("inf"), help="make no more kills after this long")
     options = parser.parse_args()
     deadline = time.monotonic() + 60 * options.minutes
     chance, counts, launches = random.Random(options.seed), Counter[str](), {None}
     with scratch():
-        write_recipe(2, 32, 257, 16, steps=options.kills * STEPS_A_LAUNCH + 20, batch_tokens=8 * 16)
+        recipe = yaml.safe_load((path := write_recipe(2, 32, 257, 16, batch_tokens=8 * 16)).read_text())
+        recipe["stages"] = [  # short, so that many kills land at a boundary
+            {"name": f"s{n}", "steps": 7, "batch_tokens": 128 << n % 2, "block_size": 16 << n % 3 // 2}
+            for n in range(options.kills * STEPS_A_LAUNCH // 7 + 4)
+        ]
+        path.write_text(yaml.safe_dump(recipe))
         forking.launch("single", 1, train, load_recipe("recipe.yaml", ["run_dir=unbroken", "trackers=[]"]))
         kills = 0
         while kills < options.kills and time.monotonic() < deadline:
-            counts.update(notes := launch_and_kill(chance, launches))
+            counts.update(notes := launch_and_kill(chance, options.launch, launches))
             kills += 1
             print(f"kill {kills}, at step {max(newest_whole_steps())}: {', '.join(notes)}", flush=True)
         last_kill = max(newest_whole_steps())

@@ -1,4 +1,5 @@
-# A Llama of 7.4B parameters on FineWeb-Edu. Not run at this size.
+# A Llama of 7.4B parameters on 310B tokens of FineWeb-Edu, with a context of 128k at the end.
+# Not run at this size.
 # The layers and the rotary base are Llama 3 8B's. The tokenizer is SmolLM2's, whose smaller vocabulary saves 0.6B.
 extends: llama-1b
 data:
@@ -8,6 +9,10 @@ data:
   validation: 0.0001
   block_size: 8192
 model: {n_layer: 32, n_head: 32, n_kv_head: 8, n_embd: 4096, n_inner: 14336, rope_theta: 500000, initializer_range: 0.02}
-train: {tokens: 300B, batch_tokens: 4194304}
-optimizer: {lr: 3e-4}
+train: {batch_tokens: 4194304, gradient_checkpointing: true}
+optimizer: {lr: 3e-4, schedule_tokens: 300B}
+stages:
+  - {name: main, tokens: 300B}
+  # A block no longer fits one GPU, so this stage needs sp.yaml or tp.yaml. The rotary base grows with the context.
+  - {name: long, tokens: 10B, block_size: 131072, lr: [0.1, 0], config: {rope_parameters: {rope_theta: 8000000}}}
 checkpoint: {keep: 2}

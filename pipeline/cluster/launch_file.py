@@ -26,7 +26,8 @@ def copy_for_job(
     if recipe:
         recipe = parallelism.resolve(recipe)  # refuses now what `train` would refuse after the queue
         if parallelism.sequence * parallelism.tensor > 1 or recipe.train.precision == "fp8":
-            check_launch(recipe, planned_config(recipe)[0], parallelism)
+            for during in map(recipe.during, recipe.timeline()):
+                check_launch(during, planned_config(during)[0], parallelism)
     if parallelism.engine == "ddp":
         # In accelerate 1.16 the other two start one process, whatever is asked, and kill it 5 seconds after SIGTERM.
         config["distributed_type"] = "MULTI_GPU"

@@ -164,7 +164,7 @@ def build_config(
 
 def _published(name: str) -> dict[str, Any]:
     with reporting_failures(name):
-        config = AutoConfig.from_pretrained(name if name.endswith(".json") else locate(name, verify=False).files)
+        config = AutoConfig.from_pretrained(name if name.endswith(".json") else locate(name, verify=False).config)
     values: dict[str, Any] = config.get_text_config().to_dict()
     # What describes that model's files, tokenizer or training, and so is not true of ours.
     stale = ("quantization_config", "auto_map", "_name_or_path", "clm_pipeline", "documents_start_with_eos")

@@ -50,8 +50,10 @@ def planned_config(recipe: Recipe, inherited: Mapping[str, Any] | None = None) -
 
 
 def _config_on_disk(name: str) -> dict[str, Any] | None:
-    folder = locate(name, verify=False).files
+    folder = (location := locate(name, verify=False)).files
     with reporting_failures(name):
+        if location.checkpoint:
+            return json.loads(Path(location.config).read_bytes())
         path = Path(folder, "config.json") if Path(folder).is_dir() else try_to_load_from_cache(name, "config.json")
         return json.loads(Path(path).read_bytes()) if isinstance(path, str | Path) else None
 

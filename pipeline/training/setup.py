@@ -22,7 +22,7 @@ from pipeline.model.config import ModelConfig
 from pipeline.model.forward import kernels
 from pipeline.model.location import is_hub_name
 from pipeline.model.probe import check_model
-from pipeline.model.splitting import check_splitting
+from pipeline.model.splitting import check_launch
 from pipeline.parallel import build_engine, distributed
 from pipeline.parallelism import Parallelism
 from pipeline.planning.fit import refuse_what_cannot_fit
@@ -130,7 +130,7 @@ def prepare_run(recipe: Recipe, parallelism: Parallelism, origin: Origin, callba
             during = parallelism.resolve(recipe.during(stage))
             if recipe.train.check_memory:
                 refuse_what_cannot_fit(during, parallelism, given, gpu_bytes)
-            check_splitting(planned_config(during, given)[0], parallelism.mesh, stage.block_size)
+            check_launch(during, planned_config(during, given)[0], parallelism)
     if not earlier:
         if isinstance(recipe.data.tokenizer, str):
             config = model_config(recipe, recipe_tokenizer(recipe), inherited)
