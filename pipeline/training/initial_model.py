@@ -76,15 +76,15 @@ def recipe_tokenizer(recipe: Recipe) -> Tokenizer:
 def model_config(recipe: Recipe, tokenizer: Tokenizer, inherited: Inherited | None) -> ModelConfig:
     block_size, given = recipe.data.block_size, inherited.config if inherited else None
     config = build_config(recipe.model, block_size, tokenizer.vocab_size, tokenizer.start_id, given)
-    check_model(recipe, config)
     values = {key: value for key, value in (given or {}).items() if key != "model_type"}
     before = trained_context(ModelConfig(config.family, values).to_transformers()) if given else None
     config = config.with_values(**{TRAINED_CONTEXT: max(block_size, before or 0)})
     if config.family.model_type not in STOCK_TYPES and ":" in (recipe.model.architecture or ""):
         config = config.with_values(**{OWN_FAMILY: recipe.model.architecture})
-    if inherited and not recipe.data.start_token:
-        return config
-    return config.with_values(bos_token_id=tokenizer.start_id, eos_token_id=tokenizer.stop_ids[-1])
+    if recipe.data.start_token or not inherited:
+        config = config.with_values(bos_token_id=tokenizer.start_id, eos_token_id=tokenizer.stop_ids[-1])
+    check_model(recipe, config)
+    return config
 
 
 def generation_config(

@@ -213,9 +213,10 @@ def test_an_array_trains_every_run_and_is_not_queued_twice(slurm):  # noqa: F811
     options = ["--vary=optimizer.lr=1e-4,5e-3", "--output=it's $HOME %j", "--submit", "--gpus-per-node=0", "--json"]
 
     def submit():
-        return json.loads(slurm.run(*pipeline_command("sweep", "recipe.yaml", *options)).stdout)
+        return json.loads(slurm.run(*pipeline_command("sweep", "recipe.yaml", *options, "--sbatch=--hold")).stdout)
 
     assert submit()["job_id"] == submit()["job_id"] == "1"
+    slurm.run("scontrol", "release", "1")
     wait_until(lambda: time.sleep(0.5) or not slurm.run("squeue", "--noheader").stdout)
     result = submit()
     logs = [log.read_text() for log in Path("it's $HOME %j/logs").iterdir()]

@@ -253,6 +253,7 @@ def test_processes_that_do_not_share_a_folder_or_a_recipe_are_refused(monkeypatc
 
 WATCH_ZERO3 = """
 import json, os, torch
+from pipeline.model import probe
 from pipeline.model.forward import TrainingModel
 from tests.runs_for_tests import train_here
 
@@ -275,6 +276,11 @@ def on_real_modules(module, name, parameter):
         modules.add(module)
         look(parameter.numel())
 
+def stand_in(*arguments):  # two layers, whose weights share one tensor
+    modules.difference_update((model := build_stand_in(*arguments)).modules())
+    return model
+
+build_stand_in, probe._stand_in = probe._stand_in, stand_in
 torch.nn.modules.module.register_module_parameter_registration_hook(on_real_modules)
 TrainingModel.forward = watched
 train_here("model.n_layer=12", "train.steps=3", "eval.sample_tokens=1", "eval.max_tokens=16")
@@ -303,7 +309,7 @@ from pipeline.recipe import OptimizerSettings
 from pipeline.recipe.shipped import LAUNCH
 from pipeline.parallel.distributed import join_processes
 from pipeline.parallel import EngineSpec, build_engine
-from tests.runs_for_tests import model_config
+from tests.runs_for_tests import batch_of, model_config
 
 config, tokens = model_config(), torch.arange(16)[None] + Processes.from_launcher().rank
 for stage in (1, 2, 3):

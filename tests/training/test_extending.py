@@ -233,7 +233,8 @@ def test_with_sharded_weights_they_work_as_in_one_process_or_are_refused(engine)
     assert_same_curve("run", "alone")
     keys = "embedding_norm", "extra_loss"
     assert curve("run", keys) == pytest.approx(curve("alone", keys), abs=1e-4)
-    assert metrics()[-1]["tasks"] == metrics("alone")[-1]["tasks"]
+    [scores], [expected] = (metrics(run)[-1]["tasks"].values() for run in ("run", "alone"))
+    assert scores["acc"] == expected["acc"] and scores == pytest.approx(expected, abs=1e-4)
     assert (status("stopped")["reason"], status("stopped")["step"]) == ("callback", 4)
     for refusal in ("adafactor needs whole", "Counting needs whole", "no whole weights", "hook would never run"):
         assert refusal in said

@@ -15,6 +15,7 @@ from pipeline import Callback, RunFailed, UserError
 from pipeline import locks as lock
 from pipeline.runs.checkpoints.format import Checkpoint, saved_steps
 from pipeline.runs.folder import RunFolder
+from pipeline.runs.lock import RunLock
 from tests.runs_for_tests import (
     Job,
     curve,
@@ -133,7 +134,7 @@ def test_a_write_that_fails_is_reported_and_loses_no_checkpoint(reference):
 
 def test_a_lock_left_by_a_dead_job_on_another_host_expires(monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 1.5)
-    with lock.RunLock(RunFolder(Path("run"))).held():
+    with RunLock(RunFolder(Path("run"))).held():
         claim = Path("run/.lock").read_text()
     assert socket.gethostname() in claim
     Path("run/.lock").write_text(claim.replace(socket.gethostname(), "another-node"))
