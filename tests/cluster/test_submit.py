@@ -126,7 +126,7 @@ def test_a_run_is_checked_against_its_folder_before_it_queues():
 
 @pytest.mark.parametrize("name", shipped(LAUNCH))
 def test_a_shipped_launch_file_keeps_its_engine(name):
-    original, kept = yaml.safe_load(shipped(LAUNCH)[name].read_text()), kept_launch(draft(launch=name))
+    original, kept = yaml.safe_load(shipped(LAUNCH)[name].read_text()), kept_launch(draft(launch=name, nodes=2))
     assert kept["distributed_type"] == original["distributed_type"]
     assert kept.get("deepspeed_config") == original.get("deepspeed_config")
 

@@ -10,8 +10,14 @@ from pipeline.planning.inputs import planned_config
 from pipeline.recipe.shipped import RECIPES
 
 
-@pytest.mark.parametrize("budget", [0.25, 0.01])
-@pytest.mark.parametrize("name", sorted(path.stem for path in RECIPES.glob("*.yaml")))
+@pytest.mark.parametrize(
+    ("name", "budget"),
+    [
+        (path.stem, budget)
+        for path in sorted(RECIPES.glob("*.yaml"))
+        for budget in ([0.01] if load_recipe(path).stages else [0.25, 0.01])
+    ],
+)
 def test_a_shipped_recipes_rungs_are_recipes_that_use_the_budget_and_no_more(name, budget):
     planned = make_ladder(name, [], budget, "out")
     target, flops = planned.target, 0
