@@ -44,10 +44,10 @@ def test_a_signal_saves_at_the_end_of_the_step(name, monkeypatch):
     driver, method, forward = poisoned(())
     handler = signal.getsignal(getattr(signal, name))
 
-    def signalled(*arguments):
+    def signalled(*arguments, **options):
         if len(metrics()) == 4:
             signal.raise_signal(getattr(signal, name))
-        return forward(*arguments)
+        return forward(*arguments, **options)
 
     monkeypatch.setattr(driver, method, signalled)
     assert train_here().step == 5
