@@ -1,7 +1,7 @@
 # A Llama of 135M parameters on 10B tokens of FineWeb-Edu. Not run at this size.
 # What the settings rest on:
-# - The shape, tokenizer and initial deviation are those in HuggingFaceTB/SmolLM2-135M's config.json.
-# - rope_theta is the one that it was pretrained with, in config_smollm2_135M.yaml of huggingface/smollm.
+# - The shape, tokenizer, rope_theta and initial deviation are those in HuggingFaceTB/SmolLM2-135M's config.json.
+#   That rope_theta is for its final, longer context. It was pretrained with 10,000, as `smollm2-135m` is.
 # - The learning rate, weight decay, schedule, context and batch are those of config_smollm1_135M.yaml in
 #   huggingface/smollm, which has the same shape and trained for far longer.
 # - The length is gpt2-small's, so that the two can be compared, and the warm-up is shortened to suit it.
@@ -19,7 +19,7 @@ model:
   n_kv_head: 3
   n_embd: 576
   n_inner: 1536
-  rope_theta: 10000
+  rope_theta: 100000
   initializer_range: 0.041666666666666664
 train:
   tokens: 10B

@@ -90,19 +90,19 @@ def find_family(name: str) -> Family:
 def _register(reference: str) -> Family:
     """With transformers' Auto classes, through which everything here builds and loads models."""
     try:
-        named = import_named(reference, "model.architecture")
+        named: Any = import_named(reference, "model.architecture")
     except ModuleNotFoundError as error:
         if error.name != "pipeline.model.architectures":
             raise
         named = None
-    if not (isinstance(named, type) and issubclass(named, PreTrainedConfig | PreTrainedModel)):
+    if not isinstance(named, type) or not issubclass(named, PreTrainedConfig | PreTrainedModel):
         raise UserError(
             f"model.architecture: {reference} is not a transformers config or model class. For a family that "
             "transformers has, give its model_type, and its other settings as model.config."
         )
-    config_class = named if issubclass(named, PreTrainedConfig) else named.config_class
+    config_class: Any = getattr(named, "config_class", named)
     beside = [each for each in vars(sys.modules[named.__module__]).values() if isinstance(each, type)]
-    models = [each for each in (named, *beside) if issubclass(each, PreTrainedModel) and hasattr(each, "generate")]
+    models: list[Any] = [each for each in (named, *beside) if issubclass(each, PreTrainedModel) and hasattr(each, "generate")]
     model_class = next((each for each in models if each.config_class is config_class), None)
     if config_class.model_type in STOCK_TYPES or not config_class.model_type:
         raise UserError(

@@ -31,7 +31,7 @@ def skeleton(config: Any, constructed: dict[torch.Tensor, torch.Tensor] | None =
     `constructed` is filled with what the constructor gave each small parameter.
     """
 
-    def empty(module: torch.nn.Module, name: str, value: torch.nn.Parameter) -> torch.nn.Parameter:
+    def empty(module: torch.nn.Module, name: str, value: torch.nn.Parameter) -> Any:
         parameter = value if value.is_meta else torch.nn.Parameter(value.to("meta"), value.requires_grad)
         if constructed is not None and not value.is_meta and value.numel() <= _LARGEST_CONSTRUCTED:
             constructed[parameter] = value.detach()
@@ -98,7 +98,7 @@ def initial_weights(config: ModelConfig, seed: int) -> Weights:
         parameter = holder._parameters[leaf]
         # As in transformers, each module's rule follows those of the modules inside it.
         modules = list(accumulate(filter(None, path.split(".")), getattr, initial=model))
-        owners = accumulate(modules, lambda owner, each: each if isinstance(each, PreTrainedModel) else owner)
+        owners: Iterable[Any] = accumulate(modules, lambda owner, each: each if isinstance(each, PreTrainedModel) else owner)
         with torch.random.fork_rng([]):
             for module, owner in reversed(list(zip(modules, owners, strict=True))):
                 torch.default_generator.manual_seed(stable_seed(seed, name))

@@ -280,7 +280,7 @@ def stand_in(*arguments):  # two layers, whose weights share one tensor
     modules.difference_update((model := build_stand_in(*arguments)).modules())
     return model
 
-build_stand_in, probe._stand_in = probe._stand_in, stand_in
+build_stand_in, probe.stand_in = probe.stand_in, stand_in
 torch.nn.modules.module.register_module_parameter_registration_hook(on_real_modules)
 TrainingModel.forward = watched
 train_here("model.n_layer=12", "train.steps=3", "eval.sample_tokens=1", "eval.max_tokens=16")
