@@ -191,6 +191,8 @@ def roles(model: Any) -> dict[str, Role]:
 def measure(model: Any, by_name: Mapping[str, Role], settings: Mapping[str, Any]) -> Shape:
     """`settings` are the config's values by recipe key."""
     config, stack, output = model.config, layers(model), model.get_output_embeddings().weight
+    if len(output) > len(model.get_input_embeddings().weight):
+        raise ValueError(f"its output layer has {len(output):,} rows, which is more than its vocabulary")
     kinds = {parameter: by_name[name].kind for name, parameter in model.named_parameters()}
     matrices = {parameter for parameter, kind in kinds.items() if kind == "matrix"}
     in_experts = {p for module in filter(is_experts, model.modules()) for p in module.parameters(recurse=False)}
