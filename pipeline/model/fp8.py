@@ -46,7 +46,7 @@ def convert(model: Any, emulate: bool) -> None:
 
     # A router's choice would hang on the rounding, so what lies beside stacked experts is left alone.
     beside_experts = {child for m in model.modules() if any(map(is_experts, m.children())) for child in m.children()}
-    linear = [m for m in layers(model).modules() if hasattr(m, "in_fp8") and m not in beside_experts]
+    linear: list[Any] = [m for m in layers(model).modules() if hasattr(m, "in_fp8") and m not in beside_experts]
     if not (aligned := [m for m in linear if not any(side % _MULTIPLE for side in m.weight.shape)]):
         raise UserError(f"train.precision fp8 finds no matrix whose sides are multiples of {_MULTIPLE}. Use bf16.")
     for module in aligned:

@@ -18,6 +18,7 @@ from pipeline.data.loader import Loader
 from pipeline.devices import barrier, device_name, pick_device
 from pipeline.errors import RunFailed, UserError
 from pipeline.ingest.tasks import AnyTask, load_tasks
+from pipeline.model import fp8
 from pipeline.model.config import ModelConfig
 from pipeline.model.forward import kernels
 from pipeline.model.location import is_hub_name
@@ -131,6 +132,8 @@ def prepare_run(recipe: Recipe, parallelism: Parallelism, origin: Origin, callba
             if recipe.train.check_memory:
                 refuse_what_cannot_fit(during, parallelism, given, gpu_bytes)
             check_launch(during, planned_config(during, given)[0], parallelism)
+            if during.train.precision == "fp8":
+                fp8.check_device(device)
     if not earlier:
         if isinstance(recipe.data.tokenizer, str):
             config = model_config(recipe, recipe_tokenizer(recipe), inherited)

@@ -1,6 +1,7 @@
 """fp8, through torchao's emulation."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,6 +32,13 @@ def test_a_run_in_fp8_is_verified_ends_near_bf16s_and_exports_a_stock_model(mode
     for key in ("loss", "val_loss"):
         assert metrics()[-1][key] == pytest.approx(metrics("bf16")[-1][key], rel=0.01)
     assert AutoModelForCausalLM.from_pretrained("run/model").dtype == torch.float32
+
+
+def test_without_torchao_a_run_says_what_to_install_before_it_prepares_data(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchao", None)
+    with pytest.raises(UserError, match=r"clm-pipeline\[fp8\]"):
+        train_here("train.precision=fp8")
+    assert not list(Path().rglob("*.npy"))
 
 
 def test_a_converted_conv1d_computes_what_torchaos_own_linear_layer_does(torchao):
