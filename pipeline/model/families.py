@@ -102,7 +102,9 @@ def _register(reference: str) -> Family:
         )
     config_class: Any = getattr(named, "config_class", named)
     beside = [each for each in vars(sys.modules[named.__module__]).values() if isinstance(each, type)]
-    models: list[Any] = [each for each in (named, *beside) if issubclass(each, PreTrainedModel) and hasattr(each, "generate")]
+    models: list[Any] = [
+        each for each in (named, *beside) if issubclass(each, PreTrainedModel) and hasattr(each, "generate")
+    ]
     model_class = next((each for each in models if each.config_class is config_class), None)
     if config_class.model_type in STOCK_TYPES or not config_class.model_type:
         raise UserError(

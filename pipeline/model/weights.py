@@ -98,7 +98,9 @@ def initial_weights(config: ModelConfig, seed: int) -> Weights:
         parameter = holder._parameters[leaf]
         # As in transformers, each module's rule follows those of the modules inside it.
         modules = list(accumulate(filter(None, path.split(".")), getattr, initial=model))
-        owners: Iterable[Any] = accumulate(modules, lambda owner, each: each if isinstance(each, PreTrainedModel) else owner)
+        owners: Iterable[Any] = accumulate(
+            modules, lambda owner, each: each if isinstance(each, PreTrainedModel) else owner
+        )
         with torch.random.fork_rng([]):
             for module, owner in reversed(list(zip(modules, owners, strict=True))):
                 torch.default_generator.manual_seed(stable_seed(seed, name))
