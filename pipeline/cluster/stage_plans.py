@@ -10,6 +10,7 @@ from pipeline.display import table
 from pipeline.planning.inputs import planned_config, source_tokens, store_bytes
 from pipeline.recipe import Recipe
 from pipeline.runs.branching import find_origin
+from pipeline.training.stages import stage_configs, with_all_positions
 
 if TYPE_CHECKING:
     from pipeline.cluster.plan import Plan
@@ -34,6 +35,8 @@ def plan_stages(recipe: Recipe, plan: Callable[[Recipe, str | None], "Plan"]) ->
     """`plan(recipe, launch)` is for one without stages. The stage with the longest blocks chooses the launch."""
     origin = find_origin(recipe)
     origin.identity(recipe)
+    if not (origin.branch or recipe.model.init_from):  # or the model may not be at hand
+        stage_configs(recipe, with_all_positions(recipe, planned_config(recipe)[0]))
     stages = [replace(s, first_step=max(s.first_step, origin.step + 1)) for s in recipe.timeline()]
     stages = [stage for stage in stages if stage.steps > 0]
     recipes = {stage.name: recipe.during(stage).with_train(branch_from=None) for stage in stages}

@@ -149,6 +149,8 @@ def build_config(
     for key in (key for key in SHAPE_KEYS if inherited and own and key != "rope_theta"):
         if _canonical(now := config.settings.get(key)) != _canonical(was := before.settings.get(key)):
             raise UserError(f"model.config makes {key} {now}, but the weights to go on from have {was}. Leave it out.")
+    if "rope_parameters" in own:
+        _check_rope_scaling(config.values["rope_parameters"], has_weights=bool(inherited))
     if (head_dim := config.values.get("head_dim") or 0) % 2 and family.field("rope_theta"):
         raise UserError(f"model: heads are {head_dim} wide, and rotary positions need an even width.")
     if (activation := config.settings.get("activation_function")) == "gelu_new":
@@ -208,11 +210,10 @@ def _own_keys(settings: ModelSettings, config: ModelConfig) -> dict[str, Any]:
     family = config.family
     known = {*family.defaults, *family.config_class.attribute_map, *config.values}
     for name in settings.config.keys() - known:
-        meant = "model.rope_theta" if name == "rope_theta" else near_miss(name, known)
+        meant = "rope_parameters: {rope_theta: ...}" if name == "rope_theta" else near_miss(name, known)
         hint = f"Did you mean {meant}?" if meant else f"See {family.config_class.__name__} for those that it has."
         raise UserError(f"model.config.{name} is not a key of {family.model_type}'s config. {hint}")
-    rope = settings.config.get("rope_parameters")
-    groups = [each for each in (rope, *rope.values()) if isinstance(each, dict)] if isinstance(rope, dict) else []
+    groups = _rope_groups(settings.config.get("rope_parameters"))
     for name in {name for each in groups for name, value in each.items() if not isinstance(value, dict)} - _ROPE_KEYS:
         if meant := near_miss(name, _ROPE_KEYS):  # some families have keys of their own there
             raise UserError(f"model.config.rope_parameters has no {name}. Did you mean {meant}?")
@@ -221,6 +222,24 @@ def _own_keys(settings: ModelSettings, config: ModelConfig) -> dict[str, Any]:
         name: float(value) if type(value) is int and family.takes_only_floats(name) else value
         for name, value in own.items()
     }
+
+
+def _rope_groups(rope: Any) -> list[dict[str, Any]]:
+    """Some families have one for each kind of layer."""
+    return [each for each in (rope, *rope.values()) if isinstance(each, dict)] if isinstance(rope, dict) else []
+
+
+def _check_rope_scaling(rope: Any, has_weights: bool) -> None:
+    """transformers would pass over the first mistake, and fill in the second with the new context."""
+    for group in _rope_groups(rope):
+        kind = group.get("rope_type", group.get("type", "default"))
+        if "factor" in group and kind == "default":
+            raise UserError("model.config.rope_parameters has a factor, which needs a rope_type, such as yarn.")
+        if has_weights and kind in ("yarn", "llama3", "longrope") and "original_max_position_embeddings" not in group:
+            raise UserError(
+                f"model.config.rope_parameters: {kind} needs original_max_position_embeddings, the context that the "
+                "weights were trained on before it."
+            )
 
 
 def _with_proportions(config: ModelConfig, given: Mapping[str, Any]) -> ModelConfig:

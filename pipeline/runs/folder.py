@@ -164,11 +164,15 @@ def split_name(path: Path) -> tuple[RunFolder, str] | None:
     return (RunFolder(Path(run)), name) if run and "/" not in name and not path.exists() else None
 
 
+def stage_ends(record: dict[str, Any]) -> dict[str, int]:
+    return {stage["name"]: stage["last_step"] for stage in (record.get("identity") or {}).get("stages", ())}
+
+
 def end_of_stage(run: RunFolder, name: str) -> Path:
     """Its checkpoint."""
     if not (record := run.read_record()):
         raise UserError(f"{run.path} is not a run folder, so it has no stage {name}.")
-    ends = {stage["name"]: stage["last_step"] for stage in (record["identity"] or {}).get("stages", ())}
+    ends = stage_ends(record)
     if name not in ends:
         raise UserError(
             f"{run.path} has no stage {name}. After a run and a colon comes {' or '.join([*ends, 'best'])}."

@@ -28,7 +28,7 @@ from pipeline.errors import RunFailed, UserError, describe_error, is_disk_full
 from pipeline.retrying import attempts
 from pipeline.runs.checkpoints.format import file_checksum, saved_steps
 from pipeline.runs.checkpoints.rotation import KEEP, abandon_after
-from pipeline.runs.folder import RECORD_COPY, RunFolder, matches_its_checksum
+from pipeline.runs.folder import RECORD_COPY, RunFolder, matches_its_checksum, stage_ends
 from pipeline.runs.identity import Identity, changes, refuse_another_run
 from pipeline.runs.rollbacks import first_step_apart
 from pipeline.storage import sync
@@ -120,8 +120,10 @@ class Mirror:
             with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=run.path) as scratch:
                 step = next((step for step in newer if store.download(_name(step), Path(scratch))), None)
                 if step is not None:
-                    # Older ones too, such as the best, for rotation to decide on. Milestones can be many, and stay.
-                    older = [old for old in there if old < step and old not in here and KEEP not in there[old]]
+                    # Older ones too, such as the best and each stage's last. Other milestones can be many, and stay.
+                    ends = stage_ends(store.record() or {}).values()
+                    wanted = [old for old in there if old in ends or KEEP not in there[old]]
+                    older = [old for old in wanted if old < step and old not in here]
                     abandon_after(run, max(here, default=-1))
                     self._fill_in(Path(scratch), step, older)
                     say(f"Restored step {step} from {store.name}.")

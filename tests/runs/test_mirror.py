@@ -54,10 +54,10 @@ def url(request, tmp_path, monkeypatch):
     return f"s3://runs/{uuid.uuid4().hex} [1]"
 
 
-def begin(name="run", id="first", seed=0):
+def begin(name="run", id="first", seed=0, **identity):
     Path(name, "setup").mkdir(parents=True)
     Path(name, "setup/config.json").write_text("{}")
-    record = {"format": 1, "id": id, "identity": {"seed": seed}, "corpus": {}, "branched_from": None}
+    record = {"format": 1, "id": id, "identity": {"seed": seed, **identity}, "corpus": {}, "branched_from": None}
     RunFolder(Path(name)).write_record(record)
 
 
@@ -130,6 +130,15 @@ def test_rotation_reaches_the_mirror_and_a_restored_run_leaves_its_milestones(ur
     save(5, "new")
     shutil.rmtree("new/checkpoints/step-4")
     assert copy(url, "new") and steps(url) == [1, 3, 5]
+
+
+@on_both
+def test_the_end_of_a_stage_is_restored(url):
+    begin(stages=[{"name": "main", "first_step": 1, "last_step": 2, "batch_tokens": 8, "block_size": 8}])
+    for step in (1, 2, 3):
+        save(step, keep=step < 3)
+    assert copy(url) and mirror_of(url, "new").restore() == 3
+    assert sorted(path.name for path in Path("new/checkpoints").iterdir()) == ["step-2", "step-3"]
 
 
 @pytest.mark.parametrize("damage", ["receipt", "lost", "flipped"])

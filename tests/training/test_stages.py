@@ -190,6 +190,9 @@ def test_only_stages_that_have_not_begun_may_change(whole):
         ("stages.long.step=3", "Did you mean stages.2.steps"),
         ("train.steps=3", "stages replace train.steps"),
         ("stages.long.config.rope_parameter=3", "stages.long: .*Did you mean rope_parameters"),
+        ("stages.long.config.rope_parameters={factor: 4}", "stages.long: .*needs a rope_type"),
+        ("stages.long.config.rope_parameters={type: yarn, factor: 4}", "stages.long: .*needs a rope_type"),
+        ("stages.long.config.rope_parameters={rope_type: yarn, factor: 4}", "yarn needs original_max_position"),
         ("stages.long.config.mlp_bias=true", "stages.long: .*would change the weights"),
         ("stages.long={block_size: 1B, batch_tokens: 1B}", "stages.long: .*needs about"),
     ],
@@ -221,6 +224,8 @@ def test_a_plan_has_each_stage(whole):
     assert plan.stages[1].epochs["other"] == pytest.approx(0.75 * 768 / size)
     huge = make_plan(load_recipe("recipe.yaml", [*STAGED, "stages.long={block_size: 1B, batch_tokens: 1B}"]))
     assert [stage.fits for stage in huge.stages] == [True, True, False] and not huge.chosen.fits
+    with pytest.raises(UserError, match=r"stages\.long: .*would change the weights"):
+        make_plan(load_recipe("recipe.yaml", [*STAGED, "stages.long.config.mlp_bias=true"]))
 
 
 def test_a_ladder_scales_every_stage():
