@@ -73,7 +73,9 @@ def make_plan(
             make_plan, gpus=gpus, gpu=gpu, price=price, mfu=mfu, measure=measure, gpus_per_node=gpus_per_node
         )
         return plan_stages(
-            recipe, lambda each, chosen: plan(each, launch=launch or (chosen if chosen != "single" else None))
+            recipe,
+            lambda each, chosen: plan(each, launch=launch or (chosen if chosen != "single" else None)),
+            not launch,
         )
     card = None if gpu.lower() == "cpu" else named(gpu)
     config, assumptions = planned_config(recipe)
@@ -97,6 +99,8 @@ def make_plan(
     if asked:
         check_launch(recipe, config, asked)
         chosen = replace(option_for(recipe, shape, asked, card), launch=str(launch))
+        if layout_sizes(chosen.launch) and all(option.launch != chosen.launch for option in options):
+            options.append(chosen)
 
     origin = find_origin(recipe)
     precision, steps = planned_precision(recipe, card), origin.identity(recipe)["train.steps"] - origin.step

@@ -1,5 +1,6 @@
 """The plan of a recipe that has stages, from a plan of each."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -31,8 +32,8 @@ class StagePlan:
     """Of each source that it reads. None where a size can't be seen from here."""
 
 
-def plan_stages(recipe: Recipe, plan: Callable[[Recipe, str | None], "Plan"]) -> "Plan":
-    """`plan(recipe, launch)` is for one without stages. The stage with the longest blocks chooses the launch."""
+def plan_stages(recipe: Recipe, plan: Callable[[Recipe, str | None], "Plan"], search: bool) -> "Plan":
+    """`plan(recipe, launch)` is for one without stages. The stage with the longest blocks narrows down the launch."""
     origin = find_origin(recipe)
     origin.identity(recipe)
     if not (origin.branch or recipe.model.init_from):  # or the model may not be at hand
@@ -43,6 +44,11 @@ def plan_stages(recipe: Recipe, plan: Callable[[Recipe, str | None], "Plan"]) ->
     longest = max(stages, key=lambda stage: stage.block_size)
     first = plan(recipes[longest.name], None)
     plans = [first if stage is longest else plan(recipes[stage.name], first.chosen.launch) for stage in stages]
+    if search and (split := re.search(r"(?<=sp=)\d+", name := first.chosen.launch)):  # shorter blocks gain by less
+        others = [name[: split.start()] + str(n) for n in range(2, int(split[0])) if int(split[0]) % n == 0]
+        tried = [plans, *([plan(recipes[stage.name], launch) for stage in stages] for launch in others)]
+        plans = min(tried, key=lambda all_: (sum(not p.chosen.fits for p in all_), sum(p.hours for p in all_)))
+        first = plans[stages.index(longest)]
 
     sizes, rows = dict(zip(recipe.data.names, source_tokens(recipe), strict=True)), []
     for stage, each in zip(stages, plans, strict=True):

@@ -46,9 +46,9 @@ class Abilities:
     """Whether some get no gradient."""
 
 
-def check_model(recipe: Recipe, config: ModelConfig) -> None:
-    """Refuse what can't be trained as the recipe asks."""
-    conversations = any(source.format == "chat" for source in recipe.data.sources)
+def check_model(recipe: Recipe, config: ModelConfig, masked: bool = False) -> None:
+    """Refuse what can't be trained as the recipe asks. `masked`: the prepared corpus has rows with labels."""
+    conversations = masked or any(source.format == "chat" for source in recipe.data.sources)
     if not probe(config).isolates_documents and (recipe.model.mask_documents or conversations):
         what = "model.mask_documents" if recipe.model.mask_documents else "A source of conversations"
         raise UserError(

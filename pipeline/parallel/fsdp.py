@@ -6,12 +6,13 @@ Tensor and sequence parallelism run inside it. What it shards is then a process'
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from pipeline.mesh import Cut
@@ -27,17 +28,25 @@ from pipeline.parallel.base import Engine, EngineSpec, Piece, norm_of
 from pipeline.runs.checkpoints.format import Checkpoint
 
 
+@cache
+def _device_mesh(
+    world: object, device: str, sizes: tuple[int, ...], names: tuple[str, ...] | None = None
+) -> DeviceMesh:
+    """Shared by the engines of all stages in one `world`, since each new process group holds GPU memory for good."""
+    return init_device_mesh(device, sizes, mesh_dim_names=names)
+
+
 class FsdpEngine(Engine):
     def __init__(self, spec: EngineSpec, start: Weights | Checkpoint) -> None:
         super().__init__(spec, start)
         self._shard = self.mesh.along("shard", "sequence")
         sizes = {"replicate": self.mesh.replicate, "shard": self._shard.count}
         sizes |= {"tensor": self.mesh.tensor} if self.mesh.tensor > 1 else {}
-        mesh = init_device_mesh(spec.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        mesh = _device_mesh(dist.group.WORLD, spec.device.type, tuple(sizes.values()), tuple(sizes))
         self._group, sequence = mesh.get_group("shard"), None
         self._tensor = Team(self.mesh.along("tensor"), mesh.get_group("tensor")) if "tensor" in sizes else None
         if self.mesh.sequence > 1:
-            grid = init_device_mesh(spec.device.type, (self.mesh.data.count, *self.mesh.sizes[2:]))
+            grid = _device_mesh(dist.group.WORLD, spec.device.type, (self.mesh.data.count, *self.mesh.sizes[2:]))
             sequence = Team(self.mesh.along("sequence"), grid.get_group(1))
         mesh = mesh["replicate", "shard"] if self.replicas.count > 1 else mesh["shard"]
         self._plan = tensor_plan(spec.config) if self._tensor else None

@@ -50,6 +50,11 @@ class Sampler:
                         f"Source {name} has {tokens:,} tokens to train on, and one block takes "
                         f"{stage.block_size + 1:,}. Add text, or lower {section}.block_size."
                     )
+                if self._streams[name].is_masked and stage.block_size % recipe.data.block_size:
+                    raise UserError(
+                        f"{section}.block_size {stage.block_size} should be a multiple of the first stage's, "
+                        f"{recipe.data.block_size}, for which the rows of {name} are packed."
+                    )
         if not recipe.stages:
             self._stages = [replace(self._stages[0], weights={each.name: each.weight for each in corpus.trained})]
         self.rollbacks: list[Rollback] = []

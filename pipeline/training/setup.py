@@ -102,6 +102,9 @@ class PreparedRun:
     def config_at(self, step: int) -> ModelConfig:
         return next((self.configs[first] for first in reversed(self.configs) if first <= step), self.config)
 
+    def has_conversations(self, stage: Stage) -> bool:
+        return any(each.train.is_masked for each in self.corpus.trained if not stage.name or each.name in stage.weights)
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -145,6 +148,8 @@ def prepare_run(recipe: Recipe, parallelism: Parallelism, origin: Origin, callba
     corpus = prepare_corpus(recipe)
     sampler, config = Sampler(recipe, corpus), model_config(recipe, corpus.tokenizer, inherited)
     config = config if earlier else with_all_positions(recipe, config)
+    if corpus.isolates_documents:
+        check_model(recipe, config, masked=True)
     generation = generation_config(recipe, config, corpus.tokenizer, inherited)
     identity = {f"model.{key}": value for key, value in config.settings.items() if key in SHAPE_KEYS}
     identity |= {"model.architecture": config.family.model_type} | origin.identity(recipe)
@@ -200,7 +205,7 @@ def try_later_stages(run: PreparedRun, launch: Launch) -> None:
             with naming(stage):
                 recipe = run.parallelism.resolve(run.recipe.during(stage))
                 recipe = recipe.with_train(micro_batch_size="auto", compile=False, verify=False)
-                config, conversations = run.config_at(stage.first_step), run.corpus.isolates_documents
+                config, conversations = run.config_at(stage.first_step), run.has_conversations(stage)
                 autotune(recipe, config, run.parallelism, launch.device, stage.steps, conversations)
 
 
@@ -220,7 +225,7 @@ def build_trainer(
     parallelism, device, checkpoint = run.parallelism, launch.device, launch.checkpoint
     stage, config = stage_at(run.stages, launch.step + 1), run.config_at(launch.step + 1)
     recipe, schedule = parallelism.resolve(run.recipe.during(stage)), run.origin.schedule(run.identity)
-    tuned = autotune(recipe, config, parallelism, device, stage.steps, run.corpus.isolates_documents)
+    tuned = autotune(recipe, config, parallelism, device, stage.steps, run.has_conversations(stage))
     recipe, spec = tuned.recipe, tuned.spec
     run.sampler.move_to(launch.step + 1)
     if not launch.has_trained:

@@ -19,6 +19,7 @@ from pipeline.report.history import read_history
 from pipeline.runs.checkpoints.format import saved_steps
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.lineage import prepare_corpus
+from pipeline.training import setup
 from pipeline.training.export import export_checkpoint
 from pipeline.training.replay import read_step
 from pipeline.training.sampler import Sampler
@@ -33,6 +34,7 @@ from tests.runs_for_tests import (
     prose,
     train_each,
     train_here,
+    write_masked_rows,
     write_project,
 )
 
@@ -117,9 +119,10 @@ def test_a_run_that_dies_around_a_boundary_resumes_exactly(whole):
 
 
 @pytest.mark.slow
-def test_another_engine_goes_through_the_same_stages(whole):
+@pytest.mark.parametrize("engine", ["zero3", "sp"])
+def test_another_engine_goes_through_the_same_stages(whole, engine):
     train_here(*STAGED, "train.stop_at_step=3")
-    train_each("zero3", 2, STAGED)
+    train_each(engine, 2, STAGED)
     assert_same_curve("run", "whole")
 
 
@@ -226,6 +229,29 @@ def test_a_plan_has_each_stage(whole):
     assert [stage.fits for stage in huge.stages] == [True, True, False] and not huge.chosen.fits
     with pytest.raises(UserError, match=r"stages\.long: .*would change the weights"):
         make_plan(load_recipe("recipe.yaml", [*STAGED, "stages.long.config.mlp_bias=true"]))
+
+
+def test_the_planned_layout_is_the_fastest_over_all_stages():
+    recipe = load_recipe("llama-8b")
+    assert make_plan(recipe, 512).hours < make_plan(recipe, 512, launch="sp=16").hours
+
+
+def test_rows_with_labels_are_never_cut_and_slow_only_their_own_stage(monkeypatch):
+    write_masked_rows()
+    settings = (
+        "data={sources: [corpus.txt, {files: masked.jsonl, format: tokens, name: m}], validation: 0}",
+        "stages=[{name: a, steps: 1, weights: {corpus: 1}}, {name: b, steps: 1, weights: {m: 1}}]",
+    )
+    with pytest.raises(UserError, match="multiple of the first stage's, 16, for which the rows of m are packed"):
+        train_here(*settings, "stages.b.block_size=8")
+    with pytest.raises(UserError, match="needs documents not to see each other"):
+        train_here(*settings, "model.architecture=mamba")
+    build, isolated = setup.build_engine, []
+    monkeypatch.setattr(
+        setup, "build_engine", lambda spec, start: isolated.append(spec.forward.mask_documents) or build(spec, start)
+    )
+    train_here(*settings)
+    assert isolated == [False, True]
 
 
 def test_a_ladder_scales_every_stage():
