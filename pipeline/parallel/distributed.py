@@ -47,6 +47,9 @@ def leave_processes() -> None:
         barrier()
         atexit.unregister(dist.destroy_process_group)
         atexit.register(dist.destroy_process_group)
+        # A gloo thread that frees a tensor needs the GIL, and aborts the process if Python has begun to shut down.
+        atexit.unregister(time.sleep)
+        atexit.register(time.sleep, 0.2)
 
 
 def damage_to(checkpoint: Checkpoint, processes: Processes) -> str | None:
