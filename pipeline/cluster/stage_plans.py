@@ -36,8 +36,9 @@ def plan_stages(recipe: Recipe, plan: Callable[[Recipe, str | None], "Plan"], se
     """`plan(recipe, launch)` is for one without stages. The stage with the longest blocks narrows down the launch."""
     origin = find_origin(recipe)
     origin.identity(recipe)
+    config, _ = planned_config(recipe)
     if not (origin.branch or recipe.model.init_from):  # or the model may not be at hand
-        stage_configs(recipe, with_all_positions(recipe, planned_config(recipe)[0]))
+        stage_configs(recipe, with_all_positions(recipe, config))
     stages = [replace(s, first_step=max(s.first_step, origin.step + 1)) for s in recipe.timeline()]
     stages = [stage for stage in stages if stage.steps > 0]
     recipes = {stage.name: recipe.during(stage).with_train(branch_from=None) for stage in stages}
@@ -74,7 +75,7 @@ def plan_stages(recipe: Recipe, plan: Callable[[Recipe, str | None], "Plan"], se
         tokens_per_second=tokens / sum(each.tokens / each.tokens_per_second for each in plans),
         hours=sum(row.hours for row in rows),
         cost=None if first.cost is None else sum(each.cost or 0 for each in plans),
-        store_bytes=store_bytes(recipe, planned_config(recipe)[0].shape)[0],
+        store_bytes=store_bytes(recipe, config.shape)[0],
         assumptions=[*notes, *tightest.assumptions],
         stages=rows,
     )

@@ -205,8 +205,13 @@ class WholeHead:
         return losses, linear(gradient, matrix.T) * counted
 
 
+def _capped(logits: torch.Tensor, cap: float | None) -> torch.Tensor:
+    """In fp32."""
+    return cap * torch.tanh(logits.float() / cap) if cap else logits.float()
+
+
 def _losses(logits: torch.Tensor, targets: torch.Tensor, cap: float | None) -> torch.Tensor:
-    values = cap * torch.tanh(logits.float() / cap) if cap else logits.float()
+    values = _capped(logits, cap)
     losses = torch.nn.functional.cross_entropy(values, targets, reduction="none")[:, None]
     return torch.cat([losses, losses + values.gather(1, targets[:, None])], dim=1)
 
@@ -255,7 +260,7 @@ def _softmax_fusable(
     It finds a `log_softmax`'s maximum and sum in one read of the logits, where `logsumexp` takes two.
     """
     ids = torch.arange(logits.shape[1], device=logits.device)
-    capped = cap * torch.tanh(logits.float() / cap) if cap else logits.float()
+    capped = _capped(logits, cap)
     log_probabilities = torch.where(ids < vocabulary, capped, -torch.inf).log_softmax(dim=1)
     losses = -log_probabilities.gather(1, targets)
     normalizers = losses + capped.gather(1, targets)
@@ -267,8 +272,7 @@ def _softmax_fusable(
 
 def _share_terms(logits: torch.Tensor, targets: torch.Tensor, vocabulary: int, cap: float | None) -> torch.Tensor:
     """`[tokens, 2]`: the target's logit, or 0 if another process has it, and the log-sum-exp of these logits."""
-    values = logits[:, :vocabulary].float()
-    values, own = cap * torch.tanh(values / cap) if cap else values, targets.clamp(0, vocabulary - 1)
+    values, own = _capped(logits[:, :vocabulary], cap), targets.clamp(0, vocabulary - 1)
     return torch.cat([values.gather(1, own) * (own == targets), values.logsumexp(dim=1, keepdim=True)], dim=1)
 
 
