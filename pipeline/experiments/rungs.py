@@ -138,7 +138,7 @@ class Scaled:
         is_apart = model.head_dim or shape.attention_width != shape.n_embd
         keys = {"n_embd": _rounded(width) if is_apart else heads * head_dim, "n_head": heads}
         for key, value in (("n_kv_head", kv_heads), ("head_dim", head_dim)):  # Left open, they follow the others.
-            if family.field(key) and (getattr(model, key) or model.config or model.config_from):
+            if getattr(model, key) or (family.field(key) and (model.config or model.config_from)):
                 keys[key] = value
         return keys
 

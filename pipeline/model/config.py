@@ -146,6 +146,8 @@ def build_config(
         config = config.changed(**sizes | given)
         config = config if base else _with_proportions(config, given)
     before, config = config, replace(config, values=_merged(config.values, own))
+    if settings.head_dim and not family.field("head_dim"):
+        config = _with_undeclared_head_dim(config, settings, has_weights=bool(inherited))
     for key in (key for key in SHAPE_KEYS if inherited and own and key != "rope_theta"):
         if _canonical(now := config.settings.get(key)) != _canonical(was := before.settings.get(key)):
             raise UserError(f"model.config makes {key} {now}, but the weights to go on from have {was}. Leave it out.")
@@ -197,13 +199,27 @@ def _shared_keys(settings: ModelSettings, family: Family) -> dict[str, Any]:
             raise UserError(
                 f"model.{key} has no key in {family.model_type}'s config. Make it null, and use model.config."
             )
-        if not field and not is_default and key not in _OPTIONAL:
-            raise UserError(f"model.{key} doesn't apply to the {family.model_type} architecture. Leave it out.")
+        if not field and not is_default and key not in (*_OPTIONAL, "head_dim"):
+            raise _inapplicable(key, family)
         if own and not is_default and settings.config[own] != value:
             raise UserError(f"model.{key} is {value}, and model.config.{own} is {settings.config[own]}. Keep one.")
         if field:
             given[key] = settings.config[own] if own else value
     return given
+
+
+def _with_undeclared_head_dim(config: ModelConfig, settings: ModelSettings, has_weights: bool) -> ModelConfig:
+    """Many configs, such as Qwen3-MoE's, have no such field, and yet their models read it. Their sizes tell."""
+    wanted, wider = (config.with_values(head_dim=n * (settings.head_dim or 0)) for n in (1, 2))
+    if wanted.shape.parameters == wider.shape.parameters:
+        raise _inapplicable("head_dim", config.family)
+    if has_weights and wanted.shape.parameters != config.shape.parameters:
+        raise _contradiction(settings, "head_dim", config.shape.attention_width // config.shape.n_head)
+    return wanted
+
+
+def _inapplicable(key: str, family: Family) -> UserError:
+    return UserError(f"model.{key} doesn't apply to the {family.model_type} architecture. Leave it out.")
 
 
 def _own_keys(settings: ModelSettings, config: ModelConfig) -> dict[str, Any]:

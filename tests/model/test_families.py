@@ -159,6 +159,19 @@ def test_published_sizes_are_counted_without_their_memory(project):
     assert plan.flops_per_token == 6 * matrices + 12 * 32 * 4096 * 1024
 
 
+def test_a_head_width_reaches_a_model_whose_config_does_not_declare_one(project):
+    shape = {"n_layer": 48, "n_head": 32, "n_kv_head": 4, "head_dim": 128, "n_embd": 2048, "n_inner": 768}
+    qwen3_30b = ModelSettings(architecture="qwen3_moe", config={"num_experts": 128}, **shape)
+    assert build_config(qwen3_30b, 16, 151_936, 0).shape.parameters == 30_532_122_624
+
+    small = ["model={architecture: qwen2, n_embd: 32, n_head: 2, head_dim: 24}", "train.steps=2"]
+    train_here(*small, "train.stop_at_step=1")
+    train_here(*small)
+    assert AutoModelForCausalLM.from_pretrained("run/model").model.layers[0].self_attn.q_proj.out_features == 48
+    with pytest.raises(UserError, match=r"model\.head_dim is 16, but model\.init_from run has 24"):
+        train_here(*small, "run_dir=next", "model={init_from: run, head_dim: 16}")
+
+
 def test_config_from_takes_a_whole_config_and_shared_keys_cut_it_down(project):
     MistralConfig(sliding_window=7, head_dim=6, vocab_size=300, rms_norm_eps=0.01).save_pretrained("published")
     model = "model={config_from: published, n_inner: 24, n_kv_head: 1}"

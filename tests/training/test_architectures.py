@@ -56,6 +56,8 @@ def test_it_resumes_to_the_bit_and_stock_transformers_gives_its_export_the_same_
     [
         (["model.n_kv_head=1"], "model.n_kv_head doesn't apply to the gpt2 architecture"),
         ([*LLAMA, "model.resid_pdrop=0.1"], "model.resid_pdrop doesn't apply to the llama architecture"),
+        (["model.head_dim=8"], "model.head_dim doesn't apply to the gpt2 architecture"),
+        (["model={architecture: gpt_neox, head_dim: 8}"], "model.head_dim doesn't apply to the gpt_neox architecture"),
         ([*LLAMA, "model.n_kv_head=3"], "not divisible by n_kv_head 3"),
         ([*LLAMA, "model.head_dim=7"], "rotary positions need an even width"),
         (["model.architecture=lama"], "lama is not a causal language model of transformers. Did you mean llama"),
