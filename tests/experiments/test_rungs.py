@@ -28,7 +28,7 @@ def test_a_shipped_recipes_rungs_are_recipes_that_use_the_budget_and_no_more(nam
         flops += sum(stage.tokens * shape.flops_per_token(stage.block_size) for stage in recipe.timeline())
         assert shape.n_embd < target.shape.n_embd and shape.n_layer == target.shape.n_layer
         assert (recipe.data, recipe.eval.max_tokens) == (target.recipe.data, target.recipe.eval.max_tokens)
-        assert recipe.optimizer.base_width == target.shape.n_embd
+        assert recipe.optimizer.base_width == (target.recipe.optimizer.base_width or target.shape.n_embd)
         assert (recipe.optimizer.warmup_steps or 0) < recipe.timeline()[0].last_step
     assert 0.8 * budget < flops / target.flops <= budget
     assert len({run.name for run in planned.runs}) == len(planned.runs) >= 4
@@ -48,6 +48,7 @@ def test_rungs_keep_the_width_of_head_that_local_weights_need(width, budget):
     [
         "{architecture: olmoe, config: {num_experts: 8, num_experts_per_tok: 2}}",
         "{architecture: qwen3_moe, config: {num_experts: 16, moe_intermediate_size: 96}}",
+        "{architecture: qwen2, head_dim: 64}",
         "{architecture: gemma2, n_kv_head: 2, head_dim: 64}",
         "{architecture: gptj, config: {rotary_dim: 32}}",
         "{architecture: mamba, config: {state_size: 2}}",

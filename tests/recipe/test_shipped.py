@@ -20,6 +20,7 @@ PARAMETERS = {
     "gpt2-small": 124_439_808,
     "gpt2-small-muon": 124_439_808,
     "gpt2-speedrun": 124_439_808,
+    "speedrun": 12 * (12 * 768**2 + 2 * 768 + 2 * 128) + 768 + 2 * 50257 * 768,
     "shakespeare-speedrun": 834_432,
     "gpt2-medium": 354_823_168,
     "gpt2-large": 774_030_080,

@@ -156,15 +156,16 @@ def test_a_rate_for_positions_that_a_model_lacks_gets_a_warning(capsys):
     assert "position_lr_fraction is not applied" in capsys.readouterr().err
 
 
-def test_gpt2_speedrun_validates_on_the_first_tokens_of_its_shard_as_llmc_does():
+@pytest.mark.parametrize("name", ["speedrun", "gpt2-speedrun"])
+def test_a_speedrun_validates_on_the_first_tokens_of_its_shard_as_llmc_does(name):
     """The shipped recipe, made small, on shards with llm.c's header. They begin inside a document."""
-    assert load_recipe("gpt2-speedrun").eval.max_tokens == 10 * 2**20
+    assert load_recipe(name).eval.max_tokens == 10 * 2**20
     ids = np.random.default_rng(0).integers(0, 257, (2, 4000)).astype("<u2")
-    for name, shard in zip(("train", "val"), ids, strict=True):
-        Path(f"{name}.bin").write_bytes(struct.pack("<256i", 20240520, 1, len(shard), *[0] * 253) + shard.tobytes())
+    for split, shard in zip(("train", "val"), ids, strict=True):
+        Path(f"{split}.bin").write_bytes(struct.pack("<256i", 20240520, 1, len(shard), *[0] * 253) + shard.tobytes())
     small = ["data.sources.0.files=train.bin", "data.validation.0.files=val.bin", "data.tokenizer=bytes", "trackers=[]"]
     small += ["data.block_size=16", "model={n_layer: 1, n_head: 2, n_embd: 32}", "train={steps: 3, batch_tokens: 64}"]
-    recipe = load_recipe("gpt2-speedrun", [*small, "eval.max_tokens=160", "optimizer.warmup_steps=1"])
+    recipe = load_recipe(name, [*small, "eval.max_tokens=160", "optimizer.warmup_steps=1"])
     result = train(recipe)
 
     first = torch.from_numpy(ids[1, :161].astype(np.int64))
@@ -174,7 +175,9 @@ def test_gpt2_speedrun_validates_on_the_first_tokens_of_its_shard_as_llmc_does()
     assert make_plan(recipe, 1, "t4").store_bytes == Path("train.bin").stat().st_size
 
 
-def test_gpt2_speedrun_is_planned_without_the_network(monkeypatch):
+def test_the_speedruns_are_planned_without_the_network_and_a_token_costs_both_alike(monkeypatch):
     monkeypatch.setattr("pipeline.ingest.remote.list_files", pytest.fail)
-    plan = make_plan(load_recipe("gpt2-speedrun"), 8, "h100")
-    assert (plan.steps, plan.store_bytes) == (5723, 6_100_000_000)
+    plan, gpt2s = (make_plan(load_recipe(name), 8, "h100") for name in ("speedrun", "gpt2-speedrun"))
+    assert (plan.steps, plan.store_bytes) == (4578, 4_900_000_000)
+    assert (gpt2s.steps, gpt2s.store_bytes) == (5723, 6_100_000_000)
+    assert plan.flops_per_token == gpt2s.flops_per_token
