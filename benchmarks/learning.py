@@ -2,42 +2,19 @@
 
     python benchmarks/learning.py tinyshakespeare.txt bytes bpe width
 
-Each study is some `pipeline sweep`s. Their runs train in a pool of one-thread processes, since importing torch would
-take longer than most of them do. So seconds are those of one core while the others are busy, validation included.
+Each study is some sweeps, trained as `sweeps.py` says.
 """
 
 import argparse
-import multiprocessing
-import os
 import statistics
 from collections.abc import Iterator
-from contextlib import chdir, redirect_stderr
-from dataclasses import dataclass
 from pathlib import Path
 
-from harness import describe_machine, scratch
+from harness import describe_machine
+from sweeps import Sweep, trainer
 
-from pipeline import train
-from pipeline.data.corpus import prepare
-from pipeline.experiments.grid import Grid, Run, make_grid
-from pipeline.experiments.sweep import sweep
-from pipeline.processes import Processes
-
-QUIET = ["trackers=[]", "eval={samples: 0, every_steps: null, target_loss: null}", "train.compile=false"]
 STDLIB = "data={sources: ['python://stdlib'], tokenizer: {train: 8192}, block_size: 128, validation: 0.02}"
 TEN_MILLION = [STDLIB, "model={n_layer: 6, n_head: 5, n_embd: 320}", "train.batch_tokens=1024", "eval.max_tokens=16384"]
-
-
-@dataclass(frozen=True)
-class Sweep:
-    name: str
-    recipe: str
-    overrides: list[str]
-    vary: list[str]
-    seeds: int = 1
-
-    def grid(self) -> Grid:
-        return make_grid(self.recipe, [*QUIET, *self.overrides], self.vary, self.seeds, self.name)
 
 
 def on_bytes(text: Path) -> Iterator[Sweep]:
@@ -76,16 +53,8 @@ def over_widths(text: Path) -> Iterator[Sweep]:
 STUDIES = {"bytes": on_bytes, "bpe": on_bpe, "width": over_widths}
 
 
-def train_quietly(run: Run) -> None:
-    run.write_recipe()
-    run.log.parent.mkdir(exist_ok=True)
-    with run.log.open("a") as log, redirect_stderr(log):
-        train(run.recipe)
-
-
 def report(each: Sweep) -> None:
-    result = sweep(each.recipe, [*QUIET, *each.overrides], vary=each.vary, seeds=each.seeds, output=each.name)
-    for arm in result.grid.arms:
+    for arm in each.grid().arms:
         summaries = [run.folder.read_summary() for run in arm.runs]
         losses = ", ".join(f"{summary['val_loss']:.3f}" for summary in summaries)
         seconds = statistics.mean(summary["seconds"] for summary in summaries)
@@ -99,19 +68,10 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder to keep the runs in, and to carry on from")
     options = parser.parse_args()
     print(f"{describe_machine()}\n\n| Sweep | Setting | Tokens | Validation loss by seed | Seconds |\n{'|---' * 5}|")
-    cores, os.environ["PIPELINE_THREADS"] = Processes().cores, "1"
-    if options.keep:
-        options.keep.mkdir(parents=True, exist_ok=True)
-    with (
-        chdir(options.keep) if options.keep else scratch(),
-        multiprocessing.get_context("spawn").Pool(cores) as pool,
-    ):
+    with trainer(options.keep) as train_all:
         for study in options.studies:
             sweeps = list(STUDIES[study](options.text))
-            runs = [run for each in sweeps for run in each.grid().runs if not run.has_result]
-            if runs:
-                prepare(runs[0].recipe.data)
-            pool.map(train_quietly, runs, chunksize=1)
+            train_all(sweeps)
             for each in sweeps:
                 report(each)
 
