@@ -110,7 +110,7 @@ class Scaled:
         # Also where it is a default, which is rounded up to 32: too coarse for a narrow model.
         if isinstance(self.config.settings.get("n_inner"), int):
             keys["n_inner"] = _rounded(shape.n_inner * keys["n_embd"] / shape.n_embd)
-        shared = {family.field(key): value for key, value in keys.items()}
+        shared = {family.field(key) or key: value for key, value in keys.items()}
         config = {name: shared.get(family.canonical(name), value) for name, value in model.config.items()}
         head_share = keys.get("head_dim", keys["n_embd"] / keys.get("n_head", 1)) * shape.n_head / shape.attention_width
         for name in sorted(family.defaults.keys() - shared.keys()):
@@ -135,10 +135,11 @@ class Scaled:
         kv_heads = max(1, round(heads / group))
         heads = heads if heads < group else kv_heads * group
         head_dim = _rounded(attention / heads)
-        is_apart = model.head_dim or shape.attention_width != shape.n_embd
+        is_apart = (model.head_dim and family.field("head_dim")) or shape.attention_width != shape.n_embd
         keys = {"n_embd": _rounded(width) if is_apart else heads * head_dim, "n_head": heads}
         for key, value in (("n_kv_head", kv_heads), ("head_dim", head_dim)):  # Left open, they follow the others.
-            if getattr(model, key) or (family.field(key) and (model.config or model.config_from)):
+            applies = family.field(key) or key in self.config.values
+            if applies and (getattr(model, key) or model.config or model.config_from):
                 keys[key] = value
         return keys
 

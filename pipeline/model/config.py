@@ -120,10 +120,12 @@ class ModelConfig:
         except UserError:
             raise
         except Exception as error:  # each family checks its config in its own way, or not at all
+            hint = "It may need more keys in model.config, or a published config as model.config_from."
+            if "head_dim" in self.values and not self.family.field("head_dim"):
+                hint = "Its config declares no head_dim, so first try without that."
             raise UserError(
                 f"model: transformers can't build or run a {self.family.model_type} with these settings "
-                f"({describe_error(error.__cause__ or error)}). It may need more keys in model.config, or a "
-                "published config as model.config_from."
+                f"({describe_error(error.__cause__ or error)}). {hint}"
             ) from error
 
 
@@ -210,7 +212,9 @@ def _shared_keys(settings: ModelSettings, family: Family) -> dict[str, Any]:
 
 def _with_undeclared_head_dim(config: ModelConfig, settings: ModelSettings, has_weights: bool) -> ModelConfig:
     """Many configs, such as Qwen3-MoE's, have no such field, and yet their models read it. Their sizes tell."""
-    wanted, wider = (config.with_values(head_dim=n * (settings.head_dim or 0)) for n in (1, 2))
+    if (own := settings.config.get("head_dim", settings.head_dim)) != settings.head_dim:
+        raise UserError(f"model.head_dim is {settings.head_dim}, and model.config.head_dim is {own}. Keep one.")
+    wanted, wider = (config.with_values(head_dim=n * own) for n in (1, 2))
     if wanted.shape.parameters == wider.shape.parameters:
         raise _inapplicable("head_dim", config.family)
     if has_weights and wanted.shape.parameters != config.shape.parameters:

@@ -48,18 +48,20 @@ def test_rungs_keep_the_width_of_head_that_local_weights_need(width, budget):
     [
         "{architecture: olmoe, config: {num_experts: 8, num_experts_per_tok: 2}}",
         "{architecture: qwen3_moe, config: {num_experts: 16, moe_intermediate_size: 96}}",
+        "{architecture: olmoe, n_head: 4, head_dim: 64, config: {num_experts: 8, num_experts_per_tok: 2}}",
         "{architecture: qwen2, head_dim: 64}",
         "{architecture: gemma2, n_kv_head: 2, head_dim: 64}",
         "{architecture: gptj, config: {rotary_dim: 32}}",
         "{architecture: mamba, config: {state_size: 2}}",
-        "{config_from: config.json, n_embd: null, n_head: null}",
+        "{config_from: mistral.json, n_embd: null, n_head: null}",
+        "{config_from: qwen2.json, n_embd: null, n_head: null}",
+        "{config_from: qwen2.json, n_embd: null, n_head: null, config: {head_dim: 64}}",
     ],
 )
 def test_any_architectures_rungs_are_it_in_proportion(model):
-    published = {"model_type": "mistral", "hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 2}
-    Path("config.json").write_text(
-        json.dumps(published | {"head_dim": 32, "intermediate_size": 512, "vocab_size": 300})
-    )
+    published = {"hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 2, "intermediate_size": 512}
+    for kind, head_dim in (("mistral", 32), ("qwen2", 128)):
+        Path(f"{kind}.json").write_text(json.dumps({**published, "model_type": kind, "head_dim": head_dim}))
     overrides = ["model={n_layer: 2, n_embd: 256, n_head: 8}", "optimizer.name=adamw", f"model={model}"]
     planned = make_ladder("shakespeare", overrides, 0.25, "out")
     target, listed = planned.target.shape, planned.listed()

@@ -170,6 +170,8 @@ def test_a_head_width_reaches_a_model_whose_config_does_not_declare_one(project)
     assert AutoModelForCausalLM.from_pretrained("run/model").model.layers[0].self_attn.q_proj.out_features == 48
     with pytest.raises(UserError, match=r"model\.head_dim is 16, but model\.init_from run has 24"):
         train_here(*small, "run_dir=next", "model={init_from: run, head_dim: 16}")
+    with pytest.raises(UserError, match=r"model\.config\.head_dim is 8\. Keep one"):
+        train_here(*small, "run_dir=next", "model={config_from: run/model, config: {head_dim: 8}}")
 
 
 def test_config_from_takes_a_whole_config_and_shared_keys_cut_it_down(project):
