@@ -35,8 +35,11 @@ SMALL = ["model={n_layer: 4, n_head: 3, n_embd: 96}", f"train={{batch_tokens: {B
 TUNED = "optimizer={muon_lr: 0.012, muon_momentum: 0.9, muon_weight_decay: 0.1, warmup_steps: 10}"
 AVERAGED = 8
 EXPERTS = "{num_experts: 8, num_experts_per_tok: 2, norm_topk_prob: true, router_aux_loss_coef: 0.01}"
-# Each changes one thing in `speedrun`. NanoChat has the settings that did best with it in tuning.
+# Each replaces one part of `speedrun`, with the settings that go with that part. AdamW and the cosine have the
+# baseline's, and NanoChat those that did best with it in tuning.
 PARTS = {
+    "tied": ["model.tie_word_embeddings=true"],
+    "cosine": ["optimizer={schedule: cosine, min_lr_fraction: 0}"],
     "gpt2": ["model={architecture: gpt2, tie_word_embeddings: true}"],
     "adamw": ["optimizer={name: adamw, lr: 6e-3, weight_decay: 0.1, warmup_steps: 100}"],
     "nanochat": [
@@ -113,7 +116,8 @@ def loss_of_average(run: Run) -> float:
     with tempfile.TemporaryDirectory() as folder:
         export_checkpoint(run.folder.path, Path(folder, "mean"), AVERAGED)
         overrides = [f"run_dir={folder}/run", f"model.init_from={folder}/mean", "optimizer.base_width=null"]
-        summary = train(load_recipe(run.recipe_file, [*overrides, "train={steps: 1, compile: false}"])).summary
+        overrides += ["data.tokenizer=null", "train={steps: 1, compile: false}"]
+        summary = train(load_recipe(run.recipe_file, overrides)).summary
     assert summary["val_fingerprint"] == run.folder.read_summary()["val_fingerprint"]
     return summary["initial_val_loss"]
 
@@ -121,13 +125,15 @@ def loss_of_average(run: Run) -> float:
 def report(each: Sweep, baseline_flops: int) -> None:
     for arm in each.grid().arms:
         summaries = [run.folder.read_summary() for run in arm.runs]
-        losses = map(loss_of_average, arm.runs) if each.name == "averaged" else (s["val_loss"] for s in summaries)
+        losses = ", ".join(f"{summary['val_loss']:.3f}" for summary in summaries)
+        if each.name == "averaged":
+            losses = ", ".join(f"{loss_of_average(run):.3f}" for run in arm.runs) + f" (the last alone: {losses})"
         cells = [
             " ".join([each.name, *(f"{key}={value}" for key, value in arm.settings.items())]),
             f"{summaries[0]['parameters']:,}",
             f"{summaries[0]['tokens']:,}",
             f"{flops(arm.runs[0].recipe) / baseline_flops:.3f}",
-            ", ".join(f"{loss:.3f}" for loss in losses),
+            losses,
             f"{statistics.mean(summary['seconds'] for summary in summaries):.0f}",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
@@ -143,6 +149,8 @@ def main() -> None:
         studies = Studies(TUNING if options.tuning else SCORED)
         sweeps = [each for name in options.studies for each in getattr(studies, name)()]
         train_all(sweeps)
+        runs = [run for each in sweeps for run in each.grid().runs]
+        assert len({run.folder.read_summary()["val_fingerprint"] for run in runs}) == 1, "scored on different tokens"
         print(f"{describe_machine()}\nThe baseline takes {studies.baseline_flops:.3g} FLOPs.\n")
         print(f"| Run | Parameters | Tokens | FLOPs | Validation loss by seed | Seconds |\n{'|---' * 6}|")
         for each in sweeps:

@@ -45,6 +45,8 @@ def trainer(keep: Path | None) -> Iterator[Callable[[Sequence[Sweep]], None]]:
             runs = [run for each in sweeps for run in each.grid().runs]
             for run in runs:
                 run.refuse_changed_recipe()
+                if run.folder.has_progress and run.changed_data():
+                    raise SystemExit(f"{run.folder.path} was trained on other text. Choose another --keep.")
             if left := [run for run in runs if not run.has_result]:
                 prepare(left[0].recipe.data)
                 pool.map(train_quietly, left, chunksize=1)

@@ -1,9 +1,9 @@
 # The winner of benchmarks/compute.py at GPT-2 124M's size, on the FineWeb tokens of llm.c. NOT RUN YET.
 # It aims for their loss of 3.28 in 2.4B tokens, as modded-nanogpt's eighth record did. llm.c takes 10B.
-# - Qwen3, its own output layer, Muon, AdamW's rate and the schedule won at width 96 (docs/performance.md).
-#   base_width carries them to this width.
+# - The architecture, Muon, AdamW's rate and the schedule are the winner's, at width 96 (docs/performance.md).
+#   base_width allows for the width, but not for this depth, batch or size of head.
 # - The heads' width, the batch, and Muon's rate and momentum are that record's. Muon's decay is the winner's, spread
-#   over this many steps. Sweep optimizer.muon_lr first.
+#   over this many steps. Sweep optimizer.muon_lr and optimizer.lr first.
 data:
   sources:
     - name: fineweb
