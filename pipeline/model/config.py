@@ -214,7 +214,7 @@ def _with_undeclared_head_dim(config: ModelConfig, settings: ModelSettings, has_
     """Many configs, such as Qwen3-MoE's, have no such field, and yet their models read it. Their sizes tell."""
     if (own := settings.config.get("head_dim", settings.head_dim)) != settings.head_dim:
         raise UserError(f"model.head_dim is {settings.head_dim}, and model.config.head_dim is {own}. Keep one.")
-    wanted, wider = (config.with_values(head_dim=n * own) for n in (1, 2))
+    wanted, wider = (config.with_values(head_dim=n * (own or 0)) for n in (1, 2))
     if wanted.shape.parameters == wider.shape.parameters:
         raise _inapplicable("head_dim", config.family)
     if has_weights and wanted.shape.parameters != config.shape.parameters:
