@@ -1,4 +1,4 @@
-"""What a token teaches: sweeps of the settings that the speedrun recipes rest on, and of learning rates over widths.
+"""Short runs: sweeps of the settings that `shakespeare-speedrun` rests on, and of learning rates over widths.
 
     python benchmarks/learning.py tinyshakespeare.txt bytes bpe width
 
