@@ -1,8 +1,8 @@
-# The winner of benchmarks/compute.py at GPT-2 124M's size, on the FineWeb tokens of llm.c. NOT RUN YET.
+# Our dense model that learns most for its FLOPs, at GPT-2 124M's size, on the FineWeb tokens of llm.c. NOT RUN YET.
 # It aims for their loss of 3.28 in 2.4B tokens, as modded-nanogpt's eighth record did. llm.c takes 10B.
-# - The architecture, Muon, AdamW's rate and the schedule are the winner's, at width 96 (docs/performance.md).
+# - The architecture, Muon, AdamW's rate and the schedule were chosen at width 96 (docs/performance.md).
 #   base_width allows for the width, but not for this depth, batch or size of head.
-# - The heads' width, the batch, and Muon's rate and momentum are that record's. Muon's decay is the winner's, spread
+# - The heads' width, the batch, and Muon's rate and momentum are that record's. Muon's decay is the small run's, spread
 #   over this many steps. Sweep optimizer.muon_lr and optimizer.lr first.
 data:
   sources:
