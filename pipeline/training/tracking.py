@@ -58,7 +58,7 @@ class _Feed:
 
     def __init__(self, name: str, run: RunFolder, recipe: Recipe) -> None:
         self.name = name
-        self._run = run
+        self._run = RunFolder(run.path.absolute())  # The thread may outlast the run, and its working directory.
         self._recipe = recipe
         self._tracker: Any = None
         self._backlog: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -137,7 +137,7 @@ class _Feed:
         elif self.name == "mlflow":
             options = {"run_id": (read_side_file(mlflow_file, "run_id") or {}).get("run_id"), "run_name": run.path.name}
         kind = LOGGER_TYPE_TO_CLASS[self.name]
-        folder = [str(run.path.absolute() / "logs")] if kind.requires_logging_directory else []
+        folder = [str(run.path / "logs")] if kind.requires_logging_directory else []
         self._tracker = kind(os.environ.get("WANDB_PROJECT", "clm-pipeline"), *folder, **options)
         self._tracker.start()
         if self.name == "mlflow":

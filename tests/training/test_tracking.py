@@ -60,6 +60,21 @@ def test_a_tracker_that_is_down_at_first_catches_up_as_far_as_its_backlog_goes(m
     assert tracked_steps() == list(range(1, 11))
 
 
+def test_a_tracker_that_comes_up_after_a_change_of_directory_writes_in_the_runs_folder(monkeypatch):
+    open_tracker, has_moved = tracking._Feed._open, threading.Event()
+    monkeypatch.setattr(tracking._Feed, "_open", lambda *given: has_moved.wait(60) and open_tracker(*given))
+    monkeypatch.setattr(tracking, "CLOSE_SECONDS", 0.1)
+    threads, folder = set(threading.enumerate()), Path.cwd()
+    train_here("trackers=tensorboard", "train.steps=3")
+    (feed,) = (thread for thread in set(threading.enumerate()) - threads if thread.name == "tensorboard")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    has_moved.set()
+    feed.join(60)
+    monkeypatch.chdir(folder)
+    assert not Path("elsewhere/run").exists() and tracked_steps() == [1, 2, 3]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("lr", ["10", "1e30"], ids=["ends worse", "blows up"])
 def test_a_diverged_run_shows_as_failed_and_may_have_a_long_tag(lr, project):
