@@ -275,6 +275,7 @@ class _Store:
             mirror, run = Path(path).expanduser().resolve(), run_path.resolve()
             if mirror.is_relative_to(run) or run.is_relative_to(mirror):
                 raise UserError(f"checkpoint.mirror {self.name} overlaps run_dir. Choose a place on another disk.")
+            self._url = url.removesuffix(path) + str(mirror)  # The working directory may change before it is used.
 
     @cached_property
     def _connection(self) -> Any:

@@ -316,6 +316,17 @@ def test_a_store_that_hangs_holds_up_neither_start_nor_close(monkeypatch):
     released.set()
 
 
+@pytest.mark.parametrize("url", ["far", "file://far"])
+def test_a_relative_mirror_stays_put_when_the_working_directory_changes(url, monkeypatch):
+    begin(), save(1)
+    copier, first = mirror_of(url, "run"), Path.cwd()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    copier.start()
+    assert copier.close()
+    assert (first / "far/checkpoints/step-1" / RECEIPT).exists() and not Path("far").exists()
+
+
 @pytest.mark.parametrize(("url", "message"), [("s4://me:secret@b/x", "s4://b/x can't be used"), ("run/x", "overlaps")])
 def test_a_url_that_cannot_work_is_refused_at_once(url, message):
     with pytest.raises(UserError, match=message):
