@@ -23,6 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pipeline import Recipe, load_recipe, train
 from pipeline.experiments.grid import Run
+from pipeline.experiments.rungs import Scaled
 from pipeline.model.weights import fill, initial_weights, skeleton
 from pipeline.optimizers.muon import orthogonalize_layers
 from pipeline.optimizers.optimizer import Optimizer
@@ -59,10 +60,8 @@ def flops(recipe: Recipe) -> int:
     optimizer = Optimizer(model, config, recipe.optimizer, lambda stack, role, _: orthogonalize_layers(stack, role))
     with FlopCounterMode(display=False) as step:
         optimizer.step()
-    return sum(
-        stage.tokens * config.shape.flops_per_token(stage.block_size) + stage.steps * step.get_total_flops()
-        for stage in recipe.timeline()
-    )
+    whole = Scaled(recipe, config)
+    return whole.flops + whole.steps * step.get_total_flops()
 
 
 def one_batch(tokens: int) -> list[str]:

@@ -196,7 +196,8 @@ def _shared_keys(settings: ModelSettings, family: Family) -> dict[str, Any]:
     given = {}
     for key, value in settings.model_dump(include=set(CONFIG_KEYS), exclude_none=True).items():
         field, is_default = family.field(key), value in (ModelSettings.model_fields[key].default, "silu")
-        own = next((name for name in settings.config if family.canonical(name) == field != "rope_parameters"), None)
+        meant = field or key
+        own = next((name for name in settings.config if family.canonical(name) == meant != "rope_parameters"), None)
         if not field and key in ("n_layer", "n_embd"):
             raise UserError(
                 f"model.{key} has no key in {family.model_type}'s config. Make it null, and use model.config."
@@ -212,9 +213,7 @@ def _shared_keys(settings: ModelSettings, family: Family) -> dict[str, Any]:
 
 def _with_undeclared_head_dim(config: ModelConfig, settings: ModelSettings, has_weights: bool) -> ModelConfig:
     """Many configs, such as Qwen3-MoE's, have no such field, and yet their models read it. Their sizes tell."""
-    if (own := settings.config.get("head_dim", settings.head_dim)) != settings.head_dim:
-        raise UserError(f"model.head_dim is {settings.head_dim}, and model.config.head_dim is {own}. Keep one.")
-    wanted, wider = (config.with_values(head_dim=n * (own or 0)) for n in (1, 2))
+    wanted, wider = (config.with_values(head_dim=n * (settings.head_dim or 0)) for n in (1, 2))
     if wanted.shape.parameters == wider.shape.parameters:
         raise _inapplicable("head_dim", config.family)
     if has_weights and wanted.shape.parameters != config.shape.parameters:
