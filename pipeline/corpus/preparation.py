@@ -343,7 +343,7 @@ def tokenizer_settings(data: DataSettings) -> str:
     options = Choice.of(data).options_key
     if isinstance(data.tokenizer, str):
         return key_of([data.tokenizer, *options] if options else data.tokenizer)
-    return key_of([data.tokenizer.model_dump(), [decisive_settings(source) for source in data.sources], *options])
+    return key_of([data.tokenizer.as_key, [decisive_settings(source) for source in data.sources], *options])
 
 
 def _cursor_key(store: str, seen: Counter[str]) -> str:

@@ -62,7 +62,7 @@ def benchmark_sources(data: DataSettings, tasks: Sequence[str]) -> list[Source]:
 
 def decisive_settings(source: Source) -> dict[str, Any]:
     """Defaults are left out, so a setting that a later release adds doesn't disown this one's records."""
-    left_out = {"name", "weight", "skip_bad_rows", *([] if source.token_count else ["max_tokens"])}
+    left_out = {"name", "weight", "fim", "skip_bad_rows", *([] if source.token_count else ["max_tokens"])}
     return source.model_dump(exclude=left_out, exclude_defaults=True)
 
 

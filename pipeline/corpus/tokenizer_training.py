@@ -43,7 +43,7 @@ def train_on(data: DataSettings, entries: Sequence[Entry], workspace: Workspace)
             bytes_each = max(1, wanted.sample_bytes // len(corpus.trained))
             sources = [_first_rounds(rounds, bytes_each) for rounds in corpus.trained.values()]
         sample = (text for streams in sources for text in _sample(streams, bytes_each))
-        tokenizer = train_tokenizer(sample, wanted.train, data.chat_template)
+        tokenizer = train_tokenizer(sample, wanted.train, data.chat_template, wanted.special_tokens, data.has_fim)
     if tokenizer.vocab_size < wanted.train:
         say(f"The text is too short to fill the vocabulary, which has only {tokenizer.vocab_size:,} entries.")
     return tokenizer

@@ -36,7 +36,8 @@ def planned_config(
     if not isinstance(tokenizer, str):
         vocabulary = tokenizer.train
     elif tokenizer == "bytes" or Path(tokenizer).exists():
-        vocabulary = named_tokenizer(tokenizer, data.cache_dir, data.start_token, False, data.chat_template).vocab_size
+        options = data.start_token, False, data.chat_template, data.has_fim
+        vocabulary = named_tokenizer(tokenizer, data.cache_dir, *options).vocab_size
     elif inherited:
         vocabulary = inherited["vocab_size"]
     else:

@@ -30,6 +30,7 @@ from pipeline.runs.rollbacks import read_rollbacks
 from pipeline.runs.sampler import Sampler
 from pipeline.store.cache import Cache, key_of
 from pipeline.terminal.console import say
+from pipeline.tokenization.cache import Choice
 from pipeline.tokenization.tokenizer import Tokenizer, load_tokenizer
 
 EXPORT_FILE = "held_out.json"
@@ -176,7 +177,7 @@ def _own_tokenizer(recipe: Recipe, run: RunFolder, record: dict[str, Any]) -> To
     is_inherited = model is not None and data.tokenizer == tokenizer_of(model)
     if run.setup.is_dir() and (is_inherited or record["tokenizer"]["settings"] == tokenizer_settings(data)):
         with suppress(UserError):
-            return load_tokenizer(run.setup, data.start_token, data.parse_special_tokens, data.chat_template)
+            return load_tokenizer(run.setup, *Choice.of(data).options)
     return None
 
 

@@ -31,20 +31,24 @@ class Choice:
     start_token: str | None = None
     parse_special_tokens: bool = False
     chat_template: str | None = None
+    fim: bool = False
     text: str | None = None
     """For one that is trained, a key that stands for what it is trained on."""
 
     @classmethod
     def of(cls, data: DataSettings, text: str | None = None) -> "Choice":
-        return cls(data.tokenizer, data.start_token, data.parse_special_tokens, data.chat_template, text)
+        return cls(data.tokenizer, data.start_token, data.parse_special_tokens, data.chat_template, data.has_fim, text)
 
     @property
-    def options(self) -> tuple[str | None, bool, str | None]:
-        return self.start_token, self.parse_special_tokens, self.chat_template
+    def options(self) -> tuple[str | None, bool, str | None, bool]:
+        return self.start_token, self.parse_special_tokens, self.chat_template, self.fim
 
     @property
     def options_key(self) -> list:
-        """Empty at their defaults, so that records from before they existed stay valid."""
+        """Empty at their defaults, so that records from before they existed stay valid.
+
+        `fim` is not among them, so that a branch which turns it off keeps its parent's tokenizer.
+        """
         if self.chat_template:
             return [self.start_token, self.parse_special_tokens, read_chat_template(self.chat_template)]
         return [self.start_token, self.parse_special_tokens] if self.start_token or self.parse_special_tokens else []
@@ -82,9 +86,10 @@ def named_tokenizer(
     start_token: str | None = None,
     parse_special_tokens: bool = False,
     chat_template: str | None = None,
+    fim: bool = False,
 ) -> Tokenizer:
     """One that needs no training, by way of the cache, so that a prepared recipe needs no network."""
-    return obtain_tokenizer(Choice(name, start_token, parse_special_tokens, chat_template), Cache(cache_dir))
+    return obtain_tokenizer(Choice(name, start_token, parse_special_tokens, chat_template, fim), Cache(cache_dir))
 
 
 def _is_kept(fingerprint: str | None, cache: Cache) -> bool:
@@ -94,8 +99,8 @@ def _is_kept(fingerprint: str | None, cache: Cache) -> bool:
 def _key(choice: Choice) -> str:
     origin: list = [choice.origin]
     if isinstance(choice.origin, TrainedTokenizer):
-        origin = [choice.origin.model_dump(), choice.text]
+        origin = [choice.origin.as_key, choice.text]
     elif (path := Path(choice.origin)).exists():
         paths = sorted(path.iterdir()) if path.is_dir() else [path, *map(path.with_name, COMPANION_FILES)]
         origin = [[[file.location, file.size, file.changed] for file in map(InputFile.at, filter(Path.is_file, paths))]]
-    return key_of(["tokenizer", _FORMAT, *origin, *choice.options_key])
+    return key_of(["tokenizer", _FORMAT, *origin, *choice.options_key, *(["fim"] if choice.fim else [])])

@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -20,6 +20,7 @@ from pipeline.errors import UserError
 from pipeline.filesystem.atomic import write_json, write_text
 from pipeline.listing.hub_client import require_repository
 from pipeline.tokenization.chunking import encode_in_chunks
+from pipeline.tokenization.fim_markers import FimMarkers, find_markers, missing_markers
 
 START_TOKEN = "<|endoftext|>"
 
@@ -94,6 +95,10 @@ class Tokenizer:
     def always_starts(self) -> bool:
         """Whether transformers puts the start token before every text, as for a Llama."""
         return _added_first(self.post_processor) == self.start_token
+
+    @cached_property
+    def fim_markers(self) -> FimMarkers | None:
+        return find_markers(self.backend)
 
     @property
     def chat_template(self) -> str | None:
@@ -231,7 +236,11 @@ class Tokenizer:
         write_json(folder / "tokenizer_config.json", config)
 
     def configured(
-        self, start_token: str | None = None, parse_special_tokens: bool = False, chat_template: str | None = None
+        self,
+        start_token: str | None = None,
+        parse_special_tokens: bool = False,
+        chat_template: str | None = None,
+        fim: bool = False,
     ) -> "Tokenizer":
         """With a recipe's keys of these names. At their defaults they change nothing."""
         made = replace(self, parses_special_tokens=True) if parse_special_tokens else self
@@ -244,7 +253,17 @@ class Tokenizer:
             backend = tokenizers.Tokenizer.from_str(made.spec)
             backend.add_special_tokens([token for token in _markers(template) if backend.token_to_id(token) is None])
             made = replace(made, spec=backend.to_str(), config=made.config | {"chat_template": template})
-        return made
+        return made.with_special_tokens(missing_markers(made.backend)) if fim else made
+
+    def with_special_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
+        """Those that it lacks get the next ids."""
+        new = [token for token in tokens if self.backend.token_to_id(token) is None]
+        if not new:
+            return self
+        backend = tokenizers.Tokenizer.from_str(self.spec)
+        backend.add_special_tokens(new)
+        listed = [*self.config.get("additional_special_tokens", []), *new]
+        return replace(self, spec=backend.to_str(), config=self.config | {"additional_special_tokens": listed})
 
 
 def read_chat_template(name: str) -> str:
@@ -280,9 +299,10 @@ def load_tokenizer(
     start_token: str | None = None,
     parse_special_tokens: bool = False,
     chat_template: str | None = None,
+    fim: bool = False,
 ) -> Tokenizer:
     """Load `bytes`, a folder, a tokenizer.json or a Hub name."""
-    return _load(name, start_token).configured(start_token, parse_special_tokens, chat_template)
+    return _load(name, start_token).configured(start_token, parse_special_tokens, chat_template, fim)
 
 
 def _load(name: str | Path, start_token: str | None) -> Tokenizer:
@@ -321,12 +341,24 @@ def bytes_tokenizer() -> Tokenizer:
     return _with_start_token(_byte_level(tokenizers.models.BPE(vocab, [])))
 
 
-def train_tokenizer(texts: Iterable[str], vocab_size: int, chat_template: str | None = None) -> Tokenizer:
-    """A byte-level BPE like GPT-2's, whose last ids are the start token and the chat template's special tokens.
+def train_tokenizer(
+    texts: Iterable[str],
+    vocab_size: int,
+    chat_template: str | None = None,
+    special_tokens: Sequence[str] = (),
+    fim: bool = False,
+) -> Tokenizer:
+    """A byte-level BPE like GPT-2's, whose last ids are the start token and the other special tokens.
 
     Too little text gives a smaller one.
     """
-    special = {START_TOKEN, *_markers(read_chat_template(chat_template) if chat_template else "")}
+    unmerged = bytes_tokenizer().with_special_tokens(special_tokens).configured(chat_template=chat_template, fim=fim)
+    special = unmerged.special_tokens
+    if vocab_size < unmerged.vocab_size:
+        raise UserError(
+            f"data.tokenizer.train is {vocab_size}, and the 256 bytes and {len(special)} special tokens need "
+            f"{unmerged.vocab_size}. Raise it."
+        )
     backend = _byte_level(tokenizers.models.BPE())
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=vocab_size - len(special),
@@ -334,7 +366,14 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, chat_template: str | 
         show_progress=False,
     )
     backend.train_from_iterator(texts, trainer)
-    return _with_start_token(backend).configured(chat_template=chat_template)
+    for token in special_tokens:
+        if backend.token_to_id(token) is not None:
+            raise UserError(
+                f"data.tokenizer.special_tokens has {token!r}, which is also a token of ordinary text. Spell it in a "
+                f"way that no word is, such as <|{token}|>."
+            )
+    trained = _with_start_token(backend).with_special_tokens(special_tokens)
+    return trained.configured(chat_template=chat_template, fim=fim)
 
 
 def _byte_level(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:

@@ -71,7 +71,7 @@ def read_inherited(recipe: Recipe, earlier: RunFolder | None) -> Inherited | Non
     model = read_model(locate(name))
     config = {key: value for key, value in model.config.to_dict().items() if key not in _OF_ITS_FILES}
     _check_tokenizer(recipe, name, config)
-    if recipe.data.chat_template:  # whose few special tokens need no model.grow
+    if recipe.data.chat_template or recipe.data.has_fim:  # whose few special tokens need no model.grow
         config["vocab_size"] = max(config["vocab_size"], recipe_tokenizer(recipe).vocab_size)
     return Inherited(config, model.generation_config)
 
@@ -87,7 +87,7 @@ def _generation_of_init_from(recipe: Recipe) -> GenerationConfig | None:
 def recipe_tokenizer(recipe: Recipe) -> Tokenizer:
     """For a recipe that names its tokenizer."""
     data = recipe.data
-    options = data.start_token, data.parse_special_tokens, data.chat_template
+    options = data.start_token, data.parse_special_tokens, data.chat_template, data.has_fim
     return named_tokenizer(str(data.tokenizer), data.cache_dir, *options)
 
 

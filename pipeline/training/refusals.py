@@ -100,5 +100,5 @@ def _tokenizer_size(recipe: Recipe, may_download: bool) -> int | None:
 
 def _named_tokenizer(recipe: Recipe) -> Tokenizer:
     data = recipe.data
-    options = data.start_token, data.parse_special_tokens, data.chat_template
+    options = data.start_token, data.parse_special_tokens, data.chat_template, data.has_fim
     return named_tokenizer(str(data.tokenizer), data.cache_dir, *options)

@@ -22,6 +22,7 @@ from pipeline.recipe.values import (
     Locations,
     NonNegative,
     Settings,
+    Share,
     ShareBelowOne,
     Texts,
     as_list,
@@ -72,6 +73,8 @@ class Source(Settings):
     takes a sample of that many tokens from all over the source, before duplicates and the like are left out."""
     skip_bad_rows: bool | None = None
     """Overrides `data.skip_bad_rows` for this source."""
+    fim: Share = 0.0
+    """The share of its documents that are rearranged for fill-in-the-middle, such as 0.5."""
 
     @field_validator("max_tokens", mode="wrap")
     @classmethod
@@ -100,6 +103,8 @@ class Source(Settings):
             raise ValueError("has both separator and split_on. Choose one")
         if self.dtype and self.format != "tokens":
             raise ValueError("has a dtype, which is for `format: tokens`")
+        if self.fim and self.format == "chat":
+            raise ValueError("has fim, which would take its conversations apart. Leave fim out of this source")
         return self
 
     @property
@@ -154,9 +159,23 @@ class TrainedTokenizer(Settings):
     """A byte-level BPE tokenizer, trained on the sources."""
 
     train: Annotated[Count, Field(ge=257)]
-    """The size of its vocabulary, which includes the 256 bytes and the start token."""
+    """The size of its vocabulary, which includes the 256 bytes and all special tokens."""
     sample_bytes: Count = 100_000_000
     """How much text to train it on, taken in equal shares from each source, and from all over its files."""
+    special_tokens: Texts = []
+    """More special tokens, such as `<|file|>`. The start token and the markers of chat and `fim` need no listing."""
+
+    @field_validator("special_tokens")
+    @classmethod
+    def _none_is_blank(cls, tokens: list[str]) -> list[str]:
+        if not all(token.strip() for token in tokens):
+            raise ValueError("has a blank token. Spell each one out, such as <|file|>")
+        return tokens
+
+    @property
+    def as_key(self) -> dict[str, Any]:
+        """Without `special_tokens` if there are none, so that records from before that key existed stay valid."""
+        return self.model_dump(exclude=None if self.special_tokens else {"special_tokens"})
 
 
 class DataSettings(Settings):
@@ -223,6 +242,10 @@ class DataSettings(Settings):
     def names(self) -> list[str]:
         """The name of each of `sources`, made unique."""
         return unique_names(self.sources)
+
+    @property
+    def has_fim(self) -> bool:
+        return any(source.fim for source in self.sources)
 
     @property
     def validation_sources(self) -> list[Source]:
