@@ -1,6 +1,6 @@
 """Answers to the questions of tasks that generate, written in batches that the processes share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pipeline.evaluation.generation import TokenSampler
 from pipeline.evaluation.predictor import Predictor, batches
+from pipeline.model.end_tokens import every_end_id
 from pipeline.runtime.processes import Processes
 from pipeline.tasks.harness import GenerationRequest
 from pipeline.tokenization.tokenizer import Tokenizer
@@ -28,8 +29,8 @@ class _Answer:
     ids: list[int] = field(default_factory=list)
     is_done: bool = False
 
-    def add(self, token: int, tokenizer: Tokenizer) -> None:
-        self.is_done |= token in tokenizer.stop_ids
+    def add(self, token: int, tokenizer: Tokenizer, end_ids: Collection[int]) -> None:
+        self.is_done |= token in end_ids
         if not self.is_done:
             self.ids.append(token)
             text = tokenizer.decode(self.ids)
@@ -53,6 +54,7 @@ def write_answers(
     answers = sorted(
         _empty_answers(requests, tokenizer, context_tokens), key=lambda a: (repr(a.settings), -len(a.prompt))
     )
+    end_ids = every_end_id(predictor.generation, tokenizer)
     tokens_at_once = _PASSES_IN_A_CACHE * predictor.pass_tokens
     every = [
         batch
@@ -68,7 +70,7 @@ def write_answers(
         choose = sampler.chooser([answer.number for answer in batch], tokenizer.vocab_size)
         for tokens in predictor.write([answer.prompt for answer in batch], choose, context_tokens):
             for answer, token in zip(batch, tokens, strict=True):
-                answer.add(token, tokenizer)
+                answer.add(token, tokenizer, end_ids)
             if not sum_over_ranks(written.new_tensor([sum(not answer.is_done for answer in batch)])).item():
                 break
         for answer in batch:

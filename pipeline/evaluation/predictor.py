@@ -35,6 +35,7 @@ class Predictor:
         """A model that an engine holds is run by way of `call`, and its weights may be freed after each."""
         self._model, self._call, self.device = model, call, device or model.device
         self.config = model.config.get_text_config()
+        self.generation = model.generation_config
         self.pass_tokens = _PASS_TOKENS_ON_CPU if self.device.type == "cpu" else _PASS_TOKENS_ON_ACCELERATOR
         self._one_token = {"input_ids": torch.zeros((1, 1), dtype=torch.long)}
 

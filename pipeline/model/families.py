@@ -64,8 +64,15 @@ class Family:
 
     def needs_as_float(self, field: str, value: Any) -> bool:
         """transformers 5 refuses a 0 or a 1 for a field that takes only floats."""
-        kind = next((str(each.type) for each in dataclasses.fields(self.config_class) if each.name == field), "")
+        kind = self._annotation(field)
         return type(value) is int and "float" in kind and "int" not in kind
+
+    def takes_list(self, field: str) -> bool:
+        kind = self._annotation(field)
+        return not kind or "list" in kind
+
+    def _annotation(self, field: str) -> str:
+        return next((str(each.type) for each in dataclasses.fields(self.config_class) if each.name == field), "")
 
     def field(self, key: str) -> str | None:
         """The config's field for a shared key of the recipe, if it has one."""

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging
 
 from pipeline.errors import UserError
+from pipeline.model.end_tokens import document_end_id, in_vocabulary
 from pipeline.model.location import ModelLocation, locate, read_generation_config, reporting_failures
 from pipeline.model.weights import empty_model, fill, load_buffers
 from pipeline.runtime.devices import pick_device
@@ -30,7 +31,10 @@ class LoadedModel:
 def load_model(name: str | Path, device: torch.device | None = None) -> LoadedModel:
     location = locate(name)
     model = read_model(location).to(device or pick_device())
-    return LoadedModel(model, load_tokenizer(location.files), location.description, location)
+    tokenizer, generation = load_tokenizer(location.files), model.generation_config
+    if generation.eos_token_id is not None and not in_vocabulary(generation.eos_token_id, tokenizer):
+        generation.eos_token_id = document_end_id(tokenizer)
+    return LoadedModel(model, tokenizer, location.description, location)
 
 
 def read_model(location: ModelLocation) -> PreTrainedModel:

@@ -118,11 +118,11 @@ def _newest_manifest(run: RunFolder) -> Manifest | None:
 def _circumstances(recipe: Recipe, may_download: bool = True) -> _Circumstances:
     run, cache, origin = RunFolder(Path(recipe.run_dir)), Cache(recipe.data.cache_dir), _origin(recipe)
     resumes = run.has_progress and _corpus_record(run) is not None
-    earlier = run if resumes else _run_at(recipe.train.branch_from)
+    earlier = run if resumes else run_at(recipe.train.branch_from)
     record = _corpus_record(earlier) if earlier else None
     if record and resumes:
         history = History(**record.get("before", {}))
-    elif ancestor := earlier or _run_at(recipe.model.init_from):
+    elif ancestor := earlier or run_at(recipe.model.init_from):
         history = _history_after(ancestor.read_record(), cache)
     else:
         history = _exported_history(recipe.model.init_from, may_download)
@@ -153,7 +153,7 @@ def _origin(recipe: Recipe) -> Origin:
         return Origin()  # `prepare` may come before the run is restored, which then needs no parent.
 
 
-def _run_at(name: str | None) -> RunFolder | None:
+def run_at(name: str | None) -> RunFolder | None:
     """The run that a run folder, `RUN:best`, a checkpoint or a run's `model/` belongs to."""
     if name is None:
         return None

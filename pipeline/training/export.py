@@ -22,7 +22,6 @@ from pipeline.filesystem.atomic import replacing_folder, write_json
 from pipeline.model.exported_config import config_json
 from pipeline.model.location import (
     TRAINED_CONTEXT,
-    read_generation_config,
     require_setup,
     stored_config,
     trained_context,
@@ -39,7 +38,13 @@ from pipeline.runtime.devices import device_name, peak_memory_bytes
 from pipeline.terminal.console import say
 from pipeline.tokenization.tokenizer import load_tokenizer
 from pipeline.training.best_step import checkpoint_to_export
-from pipeline.training.initial_model import generation_config, read_inherited
+from pipeline.training.generation_settings import (
+    is_chat_model,
+    settled_generation,
+    with_special_tokens,
+    within_positions,
+)
+from pipeline.training.initial_model import read_inherited
 from pipeline.training.model_card import model_card
 from pipeline.training.stages import config_in_setup
 from pipeline.training.summary import summarize, when_reached
@@ -156,12 +161,12 @@ def _write_model(checkpoints: list[Checkpoint], folder: Path, recipe: Recipe, su
     """What `save_pretrained` writes. In transformers 5.27 that call imports DeepSpeed, which takes seconds, prints to
     stdout, and can fail on a GPU machine that has no CUDA toolkit."""
     run, steps = checkpoints[-1].run, [checkpoint.manifest.state.step for checkpoint in checkpoints]
-    config = config_in_setup(run, steps[-1])
+    tokenizer = load_tokenizer(run.setup)
+    config = with_special_tokens(config_in_setup(run, steps[-1]), tokenizer, is_chat_model(recipe))
     model = empty_model(config.to_transformers())
-    tokenizer, tensors = load_tokenizer(run.setup), _tensors(model, checkpoints)
-    generation = read_generation_config(run.setup)
-    if generation is None:  # It has the tokens at which a chat model stops.
-        generation = generation_config(recipe, config, tokenizer, read_inherited(recipe, run))
+    tensors, inherited = _tensors(model, checkpoints), read_inherited(recipe, run)
+    generation = settled_generation(inherited.generation if inherited else None, recipe, config, tokenizer)
+    generation = within_positions(generation, config)
     card = model_card(run, recipe, config, tokenizer, summary, steps)
     try:
         with replacing_folder(folder) as draft:

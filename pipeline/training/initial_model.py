@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import GenerationConfig
 
 from pipeline.errors import UserError
 from pipeline.model.config import ModelConfig, build_config
+from pipeline.model.end_tokens import as_ids, document_end_id
 from pipeline.model.families import STOCK_TYPES, find_family
 from pipeline.model.loading import read_model
 from pipeline.model.local_attention import with_local_attention
@@ -34,8 +34,10 @@ from pipeline.recipe.schema import tokenizer_of
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.model_files import has_whole_config
 from pipeline.runtime.devices import same_in_every_process
+from pipeline.terminal.console import say
 from pipeline.tokenization.cache import named_tokenizer
 from pipeline.tokenization.tokenizer import Tokenizer
+from pipeline.training.generation_settings import position_limit, settled_generation
 
 # These describe the files that a model came in, which its export doesn't have.
 _OF_ITS_FILES = ("_name_or_path", "auto_map", "quantization_config")
@@ -95,13 +97,12 @@ def model_config(recipe: Recipe, tokenizer: Tokenizer, inherited: Inherited | No
     block_size, given = recipe.data.block_size, inherited.config if inherited else None
     is_from_run = inherited is not None and inherited.is_from_run
     config = build_config(recipe.model, block_size, tokenizer.vocab_size, tokenizer.start_id, given, is_from_run)
-    values = {key: value for key, value in (given or {}).items() if key != "model_type"}
-    before = trained_context(ModelConfig(config.family, values).to_transformers()) if given else None
+    before = trained_context(_as_inherited(config, inherited).to_transformers()) if inherited else None
     config = config.with_values(**{TRAINED_CONTEXT: max(block_size, before or 0)})
     if config.family.model_type not in STOCK_TYPES and ":" in (recipe.model.architecture or ""):
         config = config.with_values(**{OWN_FAMILY: recipe.model.architecture})
     if recipe.data.start_token or not inherited:
-        config = config.with_values(bos_token_id=tokenizer.start_id, eos_token_id=tokenizer.stop_ids[-1])
+        config = config.with_values(bos_token_id=tokenizer.start_id, eos_token_id=document_end_id(tokenizer))
     check_model(recipe, config)
     return config
 
@@ -110,13 +111,22 @@ def generation_config(
     recipe: Recipe, config: ModelConfig, tokenizer: Tokenizer, inherited: Inherited | None
 ) -> GenerationConfig:
     """The inherited one, which also stops at any end tokens that the recipe brings."""
-    settings = (inherited and inherited.generation) or GenerationConfig.from_model_config(config.to_transformers())
-    if not inherited or recipe.data.chat_template or recipe.data.start_token:
-        known = [] if settings.eos_token_id is None else np.ravel(settings.eos_token_id).tolist()
-        ends = list(dict.fromkeys([*tokenizer.stop_ids, *known]))
-        settings.eos_token_id = ends if len(ends) > 1 else ends[0]
-        settings._from_model_config = False  # or transformers 4 would make it again from config.json
+    given = inherited.generation if inherited else None
+    settings = settled_generation(given, recipe, config, tokenizer)
+    if not (given and inherited) or inherited.is_from_run:
+        return settings
+    if dropped := [token for token in as_ids(given.eos_token_id) if token not in as_ids(settings.eos_token_id)]:
+        say(
+            f"note: {recipe.model.init_from} ends a text with id {dropped[0]}, which is no special token of its "
+            f"tokenizer. The export's eos_token_id is {settings.eos_token_id}."
+        )
+    if settings.max_length == position_limit(_as_inherited(config, inherited)):
+        settings.max_length = None  # The export has its own limit, which is higher if the model grows.
     return settings
+
+
+def _as_inherited(config: ModelConfig, inherited: Inherited) -> ModelConfig:
+    return ModelConfig(config.family, {key: value for key, value in inherited.config.items() if key != "model_type"})
 
 
 def initial_state(recipe: Recipe, config: ModelConfig, tokenizer: Tokenizer) -> InitialState:
@@ -165,7 +175,7 @@ def _check_tokenizer(recipe: Recipe, name: str, config: dict[str, Any]) -> None:
         raise another(reason)
     if own and (given.start_token, given.end_token) != (own.start_token, own.end_token):
         raise another(f"its documents are {_framing(given)}, and the model's {_framing(own)}")
-    ends = [token for token in np.ravel(config.get("eos_token_id") or []).tolist() if token < rows]
+    ends = [token for token in as_ids(config.get("eos_token_id")) if token < rows]
     if not own and not all(given.backend.id_to_token(token) in given.special_tokens for token in ends):
         raise another(f"the model ends a text with id {ends[0]}, which here is no special token")
     if given.vocab_size > (own.vocab_size if own else rows) and not recipe.model.grow:

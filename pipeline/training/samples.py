@@ -6,6 +6,7 @@ from pipeline.corpus.prepared import Corpus
 from pipeline.data.permutation import stable_seed
 from pipeline.evaluation.generation import TokenSampler
 from pipeline.evaluation.predictor import Predictor
+from pipeline.model.end_tokens import every_end_id
 from pipeline.recipe import Recipe
 from pipeline.runs.records import GeneratedSample
 from pipeline.store.stream import TokenStream
@@ -43,9 +44,10 @@ def write_samples(
     steps = islice(predictor.write(prompts, choose, context_tokens), new_tokens)
 
     samples: list[GeneratedSample] = []
+    end_ids = every_end_id(predictor.generation, tokenizer)
     for prompt, tokens in zip(prompts, zip(*steps, strict=True), strict=True):
         prompt = [token for token in prompt if token not in (tokenizer.start_id, tokenizer.end_id)]
-        written = list(takewhile(lambda token: token not in tokenizer.stop_ids, tokens))
+        written = list(takewhile(lambda token: token not in end_ids, tokens))
         shown = tokenizer.decode(prompt).rstrip("\ufffd")  # it may end inside a character
         samples.append({"prompt": shown, "text": tokenizer.decode(prompt + written).removeprefix(shown)})
     return samples

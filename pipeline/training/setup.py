@@ -53,6 +53,7 @@ def build_trainer(
 
     with kernels(device, spec.forward), saver, logger.logging(first_step):
         engine = _engine(run, recipe, spec, launch)
+        engine.model.model.generation_config = run.generation  # Tasks and samples stop where the export will.
         loader = Loader(spec.block_size, spec.micro_batch_size, parallelism.mesh.data, device)
         batches = BatchIterator(sampler, loader, first_step)
         # Every stage is validated in the first one's blocks, so that a change in the loss is a change in the model.
