@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,12 +10,15 @@ from pipeline.cluster.estimate import Allocation, Plan, estimate
 from pipeline.cluster.stage_plans import plan_stages
 from pipeline.errors import UserError
 from pipeline.launch.parallelism import layout_sizes
+from pipeline.planning.corpus import source_tokens
 from pipeline.recipe import Recipe
 from pipeline.recipe.shipped import LAUNCH, find
-from pipeline.runs.branching import find_origin
+from pipeline.runs.branching import Origin, find_origin
+from pipeline.runs.epochs import with_length_for_corpus, with_length_for_tokens, with_recorded_length
+from pipeline.runs.lineage import missing_corpus, prepare_corpus
 from pipeline.runtime.hardware import GPUS, named
 from pipeline.runtime.processes import Processes
-from pipeline.terminal.console import size
+from pipeline.terminal.console import size, stderr
 from pipeline.training.planned_model import planned_model
 
 
@@ -36,14 +40,36 @@ def make_plan(
     processes = Processes(0, gpus, _per_node(gpus, gpus_per_node) if card else gpus)
     allocation, launch = Allocation(processes, card, price, mfu, measure), str(launch) if launch else None
     origin = find_origin(recipe)
+    recipe, length_notes = _with_length(recipe, origin)
     steps = origin.identity(recipe)["train.steps"] - origin.step
     model = planned_model(recipe)
     if recipe.stages:
         return plan_stages(recipe, model, origin.step, allocation, launch)
-    plan, notes = estimate(recipe, model.config, steps, allocation, launch), list(model.assumptions)
+    plan, notes = estimate(recipe, model.config, steps, allocation, launch), [*length_notes, *model.assumptions]
     if origin.branch:
         notes.append(f"Steps and tokens are those after step {origin.step:,}, where train.branch_from starts.")
     return replace(plan, assumptions=[*notes, *plan.assumptions])
+
+
+def _with_length(recipe: Recipe, origin: Origin) -> tuple[Recipe, list[str]]:
+    """With the steps that `train.epochs` come to, and a note if those are an estimate."""
+    recipe = with_recorded_length(recipe)
+    if not recipe.train.has_open_length:
+        return recipe, []
+    with suppress(UserError), stderr.capture():  # a plan needs no data
+        if not missing_corpus(recipe):
+            return with_length_for_corpus(recipe, prepare_corpus(recipe, to_train=False), origin), []
+    listed = dict(zip(recipe.data.names, source_tokens(recipe), strict=True))
+    sizes = {name: listed[name] for name in recipe.trained_sources}
+    if unseen := [name for name, tokens in sizes.items() if tokens is None]:
+        raise UserError(
+            f"train.epochs needs the size of {unseen[0]}, which can't be seen from here. Run `pipeline prepare` "
+            "first, or plan with train.tokens."
+        )
+    held_out = recipe.data.validation if isinstance(recipe.data.validation, float) else 0
+    tokens = round((1 - held_out) * sum(filter(None, sizes.values())))
+    note = f"An epoch is {tokens:,} tokens, by the sizes of the files. After `pipeline prepare`, it is counted."
+    return with_length_for_tokens(recipe, tokens, origin), [note]
 
 
 def command_for(plan: Plan, recipe_arguments: Sequence[str], gpus_per_node: int = 8) -> str:
@@ -64,6 +90,8 @@ def command_for(plan: Plan, recipe_arguments: Sequence[str], gpus_per_node: int 
 def fit_warning(recipe: Recipe, gpus: int, gpu: str | None, launch: Path, gpus_per_node: int = 8) -> str | None:
     """Why the job won't fit, if it won't. An unknown GPU is taken to be the largest there is."""
     card = named(gpu) if gpu else max(GPUS, key=lambda known: known.memory_bytes)
+    if recipe.train.has_open_length:  # which has no bearing on memory
+        recipe = recipe.with_train(steps=recipe.train.total_steps(find_origin(recipe).step))
     plan = make_plan(recipe, gpus, card.name, launch, gpus_per_node=gpus_per_node)
     if plan.chosen.fits:
         return None

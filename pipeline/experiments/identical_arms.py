@@ -18,6 +18,7 @@ from pipeline.recipe.schedule import Schedule
 from pipeline.recipe.schema.model import CONFIG_KEYS
 from pipeline.report.settings import differences, flatten
 from pipeline.runs.branching import find_origin
+from pipeline.runs.epochs import with_length_for_corpus
 from pipeline.training.unused_settings import SCHEDULE_KEYS, without_effect
 
 _SCHEDULE_KEYS = tuple(f"optimizer.{key}" for key in (*SCHEDULE_KEYS, "branch_ramp_steps"))
@@ -115,6 +116,8 @@ def _reason(key: str, recipe: Recipe) -> str:
 def _schedule_advice(key: str, recipe: Recipe) -> str:
     if key == "optimizer.decay_fraction" and recipe.optimizer.schedule != "wsd":
         return "Set optimizer.schedule=wsd, or vary optimizer.min_lr_fraction instead."
+    if key == "optimizer.warmup_fraction" and recipe.optimizer.warmup_steps is not None:
+        return "Set optimizer.warmup_steps=null, or vary that instead."
     if key == "optimizer.branch_ramp_steps" and not recipe.train.branch_from:
         return "It is for a branch. Vary optimizer.warmup_steps instead."
     if key == "optimizer.warmup_steps" and recipe.train.branch_from:
@@ -155,6 +158,8 @@ def _without_unused_config_keys(recipe: Recipe) -> Recipe:
 def _training(run: ExperimentRun, corpus: Corpus | None, config: ModelConfig | None) -> _Training:
     recipe = run.recipe
     origin = find_origin(recipe)
+    if corpus:
+        recipe = with_length_for_corpus(recipe, corpus, origin)
     identity = origin.identity(recipe)
     values: _Values = {**identity, **_data_values(recipe, corpus), "callbacks": recipe.callbacks}
     values |= {f"train.{key}": value for key, value in recipe.train.marked(Decides.RESULTS).items()}

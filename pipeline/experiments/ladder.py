@@ -122,6 +122,11 @@ def _refuse_what_has_no_ladder(recipe: Recipe) -> None:
                 f"{key} starts from trained weights, which have no narrower version. A ladder forecasts only a run "
                 "from scratch. To compare settings, use `pipeline sweep`."
             )
+    if recipe.train.epochs:
+        raise UserError(
+            "A ladder sizes its runs before it reads any text, so it can't use train.epochs. Give the same length as "
+            "train.tokens: `pipeline plan` shows it."
+        )
     if not recipe.data.validation:
         raise UserError(
             "A ladder forecasts val_loss, and data.validation is 0. Hold some data out: set it to a share, or to the "

@@ -21,4 +21,6 @@ def load_recipe(recipe: str | Path, overrides: Overrides = ()) -> Recipe:
 def dump_recipe(recipe: Recipe) -> str:
     """YAML that loads as the same recipe, with every default written out."""
     values = recipe.model_dump(mode="json")
+    if recipe.train.epochs:  # The steps that they have come to are in the run's record.
+        values["train"]["steps"] = None
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

@@ -12,14 +12,13 @@ from pipeline.errors import UserError
 from pipeline.recipe.parsing import parse
 from pipeline.recipe.schema.data import Source, unique_names
 from pipeline.recipe.schema.stages import merged
+from pipeline.recipe.schema.training import LENGTH_KEYS
 from pipeline.recipe.values import as_list
 
 RecipeValues = dict[str, Any]
 """A recipe, or a part of one, as YAML gave it and before it is validated."""
 Overrides = Iterable[str] | Mapping[str, Any]
 """`dotted.key=value` strings, as on the command line, or a mapping from dotted keys to values."""
-
-_OTHER_LENGTH = {"steps": "tokens", "tokens": "steps"}
 
 
 def parse_overrides(overrides: Overrides) -> list[tuple[str, Any]]:
@@ -28,7 +27,7 @@ def parse_overrides(overrides: Overrides) -> list[tuple[str, Any]]:
 
 
 def extended(parent: RecipeValues, child: RecipeValues) -> RecipeValues:
-    """`parent` with the settings of `child`. A length in steps, tokens or stages replaces the parent's length."""
+    """`parent` with the settings of `child`. A length of any kind, or stages, replace the parent's length."""
     parent = deepcopy(parent)
     _drop_other_length(parent.get("train"), child.get("train"))
     if child.get("stages"):
@@ -51,16 +50,14 @@ def overridden(values: RecipeValues, overrides: Iterable[tuple[str, Any]]) -> Re
 
 def _drop_length(section: Any) -> None:
     if isinstance(section, dict):
-        for key in _OTHER_LENGTH:
+        for key in LENGTH_KEYS:
             section.pop(key, None)
 
 
 def _drop_other_length(old: Any, new: Any) -> None:
-    """Remove `tokens` from `old` if `new` gives `steps`, and the other way round."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        for given, other in _OTHER_LENGTH.items():
-            if new.get(given) is not None:
-                old.pop(other, None)
+    """Remove the length from `old` if `new` gives one, in whichever unit."""
+    if isinstance(new, dict) and any(new.get(key) is not None for key in LENGTH_KEYS):
+        _drop_length(old)
 
 
 def _split_override(override: str) -> tuple[str, Any]:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pipeline.recipe import OptimizerSettings
 from pipeline.recipe.schema.stages import Stage, stage_at, tokens_through
 
-_DEFAULT_WARMUP_SHARE = 0.02
-_DEFAULT_FLOORS = {"cosine": 0.1, "wsd": 0.0}
+_DEFAULT_FLOORS = {"cosine": 0.1, "linear": 0.0, "wsd": 0.0}
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Schedule:
     @property
     def warmup_steps(self) -> int:
         given = self.settings.warmup_steps
-        return round(_DEFAULT_WARMUP_SHARE * self._span) if given is None else given
+        return round(self.settings.warmup_fraction * self._span) if given is None else given
 
     def learning_rates(self, step: int) -> dict[str, float]:
         """`lr` and `muon_lr` at `step`, which counts from 1 to `steps`."""
@@ -44,6 +43,8 @@ class Schedule:
             return done / max(1, warmup)
         if settings.schedule == "cosine":
             height = (1 + math.cos(math.pi * (done - warmup) / (span - warmup))) / 2
+        elif settings.schedule == "linear":
+            height = (span - done) / (span - warmup)
         else:
             decay = min(round(settings.decay_fraction * span), span - warmup)
             height = min(1.0, (span - done) / decay) if decay else 1.0

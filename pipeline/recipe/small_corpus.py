@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError
+from pipeline.listing.sizes import BYTES_PER_TOKEN
 from pipeline.recipe import stored
 from pipeline.recipe.corpus_size import corpus_bytes
 from pipeline.recipe.draft import PRESETS_KEY, Draft
@@ -59,7 +60,7 @@ def _choose_preset(drafts: Sequence[Draft], experiment: Path | None) -> Preset |
         return inherited
     text_bytes = corpus_bytes(recipe.data.sources)
     # A token is about four bytes, so this run reads its text at most about four times, which doesn't overfit.
-    if text_bytes >= max(_tokens(draft.as_written) for draft in drafts):
+    if text_bytes >= max(_tokens(draft.as_written, text_bytes) for draft in drafts):
         return None
     return next((preset for preset in drafts[0].presets if text_bytes < preset.below_bytes), None)
 
@@ -127,7 +128,9 @@ def _value(recipe: Recipe, key: str) -> Any:
     return reduce(getattr, key.split(".")[:2], recipe)
 
 
-def _tokens(recipe: Recipe) -> int:
+def _tokens(recipe: Recipe, text_bytes: float) -> float:
+    if recipe.train.epochs:
+        return recipe.train.epochs * text_bytes / BYTES_PER_TOKEN
     return sum(stage.tokens for stage in recipe.resolved_stages())
 
 

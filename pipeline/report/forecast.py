@@ -128,7 +128,7 @@ class LadderResult(_Record):
 
 def loss_settings(recipe: Recipe) -> dict[str, str]:
     """The settings that a forecast is of. A length is the same in steps as in tokens, and any seed will do."""
-    in_steps = recipe.with_train(steps=recipe.train.total_steps(), tokens=None)
+    in_steps = recipe.with_train(steps=recipe.train.total_steps(), tokens=None, epochs=recipe.train.epochs)
     if recipe.stages:
         pairs = zip(recipe.stages, recipe.resolved_stages(), strict=True)
         stages = [given.model_copy(update={"steps": stage.steps, "tokens": None}) for given, stage in pairs]

@@ -11,6 +11,7 @@ from pipeline.listing.files import would_match
 from pipeline.recipe import Recipe
 from pipeline.runs.branching import Origin, find_origin, kept_by_a_branch, recorded_origin
 from pipeline.runs.checkpoints.format import saved_steps
+from pipeline.runs.epochs import with_recorded_length
 from pipeline.runs.folder import RunFolder, read_side_file
 from pipeline.runs.identity import changes, ended_at, sources_read, steps_taken
 from pipeline.runs.model_files import damage_to_model
@@ -22,7 +23,7 @@ def admit(recipe: Recipe) -> tuple[Recipe, Origin]:
     """The recipe as its run will follow it, and where that run starts from."""
     run = RunFolder(Path(recipe.run_dir))
     refuse_other_files(run)
-    origin, recipe = find_origin(recipe), keeping_its_schedule(recipe)
+    origin, recipe = find_origin(recipe), keeping_its_schedule(with_recorded_length(recipe))
     identity = origin.identity(recipe)
     refuse_another_run(run, identity)
     _refuse_starting_again(run, identity["train.steps"])

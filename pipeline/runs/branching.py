@@ -62,7 +62,7 @@ class Origin:
         if identity["train.steps"] <= self.step:
             raise UserError(
                 f"train.branch_from is at step {self.step}, and this run would end at step {identity['train.steps']}. "
-                "train.steps and train.tokens count from the start of the first run: raise the one that is set."
+                "train.steps, tokens and epochs count from the start of the first run: raise the one that is set."
                 if "stages" not in identity
                 else f"train.branch_from is at step {self.step}, where the stages have ended. Add one after them."
             )

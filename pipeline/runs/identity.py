@@ -55,8 +55,11 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any], taken: int | None = 
         if changed := _stage_changes(old, new, taken):
             return changed
         # What a new length does to the schedule is for `keeping_its_schedule` to judge.
-        left_out = ("stages", "data.mixtures", *(("train.steps", "optimizer.schedule_tokens") if taken else ()))
+        lengths = ("train.steps", "train.epochs", "optimizer.schedule_tokens")
+        left_out = ("stages", "data.mixtures", *(lengths if taken else ()))
         new = {key: value for key, value in new.items() if key not in left_out}
+    if new.get("train.epochs"):  # Its steps follow from those, the batch and the corpus, and may not be known yet.
+        new = {key: value for key, value in new.items() if key != "train.steps"}
     new = {key: value for key, value in new.items() if can_be_compared(key, old)}
     old = with_old_values(old)
     words = {

@@ -19,10 +19,11 @@ from pipeline.filesystem.links import paths_through_links
 from pipeline.listing.hub_client import optional_model_file
 from pipeline.migrations import corpora
 from pipeline.migrations.streams import preparation as released
-from pipeline.recipe import Recipe
+from pipeline.recipe import Recipe, Stage
 from pipeline.recipe.schema import tokenizer_of
 from pipeline.runs.branching import Origin, find_origin
 from pipeline.runs.checkpoints.format import Checkpoint, Manifest, checkpoint_path, saved_steps
+from pipeline.runs.epochs import with_length_for_corpus, with_recorded_length
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.identity import steps_taken
 from pipeline.runs.records import RunRecord
@@ -58,7 +59,7 @@ def prepare_corpus(recipe: Recipe, to_train: bool = True) -> Corpus:
     else:
         with opening.preparing(recipe.data, known.record, known.context) as corpus:
             try:
-                _prepare_what_is_read(recipe, corpus, known)
+                _prepare_what_is_read(with_length_for_corpus(recipe, corpus, known.origin), corpus, known)
             except SourceTooShort as error:
                 if to_train:
                     raise
@@ -126,10 +127,13 @@ def _circumstances(recipe: Recipe, may_download: bool = True) -> _Circumstances:
         history = _history_after(ancestor.read_record(), cache)
     else:
         history = _exported_history(recipe.model.init_from, may_download)
-    own_stages = [
+    recipe = with_recorded_length(recipe)
+    own_stages: list[Stage] | None = [
         replace(stage, first_step=min(max(stage.first_step, origin.step + 1), stage.last_step + 1))
         for stage in origin.timeline(recipe).stages
     ]
+    if recipe.train.has_open_length and (recipe.train.epochs or 0) >= 1:
+        own_stages = None  # It reads all that there is.
     tokenizer = _own_tokenizer(recipe, earlier, record) if earlier and record else None
     cursors = origin.parent.manifest.state.data.cursors if origin.parent else {}
     begun = {key: math.inf if cursor.epoch else cursor.round + 1 for key, cursor in cursors.items()}

@@ -3,6 +3,7 @@
 from pipeline.errors import UserError
 from pipeline.recipe import Recipe, load_recipe
 from pipeline.runs.branching import recorded_origin
+from pipeline.runs.epochs import with_recorded_length
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.identity import changes, settings_identity, steps_taken
 
@@ -33,4 +34,4 @@ def damage_to_recipe(run: RunFolder) -> str | None:
 
 
 def _load(run: RunFolder) -> Recipe:
-    return load_recipe(run.recipe, {"run_dir": str(run.path)})
+    return with_recorded_length(load_recipe(run.recipe, {"run_dir": str(run.path)}))

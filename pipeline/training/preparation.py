@@ -23,6 +23,7 @@ from pipeline.recipe.schema.model import SHAPE_KEYS, TUNED_FAMILIES
 from pipeline.runs.admission import refuse_another_run
 from pipeline.runs.branching import Origin
 from pipeline.runs.checkpoints.format import saved_steps
+from pipeline.runs.epochs import with_length_for_corpus
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.lineage import prepare_corpus
 from pipeline.runs.records import Identity
@@ -79,7 +80,8 @@ def prepare_run(recipe: Recipe, parallelism: Parallelism, origin: Origin, callba
 
     tasks = load_tasks(recipe.eval.tasks, recipe.data.cache_dir, recipe.eval.task_limit)
     corpus = prepare_corpus(recipe)
-    sampler = Sampler(recipe, corpus, timeline)
+    recipe = with_length_for_corpus(recipe, corpus, origin)
+    sampler = Sampler(recipe, corpus, origin.timeline(recipe))
     config = model_config(recipe, corpus.tokenizer, inherited)
     if is_new_model:
         config = with_all_positions(recipe, config)

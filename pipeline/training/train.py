@@ -138,7 +138,8 @@ def _restore_from_mirror(recipe: Recipe, parallelism: Parallelism, folder: RunFo
     mirror = Mirror(recipe.checkpoint.mirror, folder, claims=True) if parallelism.processes.is_main else None
     if mirror:
         identity = settings_identity(recipe)
-        if recipe.train.branch_from and not recipe.stages:  # its length depends on a parent that may have been lost
+        # Its length may depend on the corpus, or on a parent that has been lost.
+        if recipe.train.epochs or (recipe.train.branch_from and not recipe.stages):
             del identity["train.steps"]
         mirror.restore(identity, recipe.train.branch_from)
     barrier()

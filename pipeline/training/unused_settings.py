@@ -7,7 +7,7 @@ from pipeline.model.config import ModelConfig
 from pipeline.recipe import Recipe
 from pipeline.runs.timeline import Timeline
 
-SCHEDULE_KEYS = ("schedule", "warmup_steps", "decay_fraction", "min_lr_fraction", "schedule_tokens")
+SCHEDULE_KEYS = ("schedule", "warmup_steps", "warmup_fraction", "decay_fraction", "min_lr_fraction", "schedule_tokens")
 _STEPS_TRIED = 100
 
 
@@ -52,8 +52,9 @@ def without_effect(recipe: Recipe, config: ModelConfig | None) -> Iterator[tuple
 def _without_effect_on_schedule(timeline: Timeline) -> Iterator[tuple[str, str]]:
     """A key is tried at its extremes, since its default alone may happen to give the same learning rates."""
     extremes: dict[str, list[object]] = {
-        "schedule": ["cosine", "wsd"],
+        "schedule": ["cosine", "linear", "wsd"],
         "warmup_steps": [0, timeline.last_step],
+        "warmup_fraction": [0.0, 1.0],
         "decay_fraction": [0.0, 1.0],
         "min_lr_fraction": [0.0, 1.0],
         "schedule_tokens": [None, 2 * timeline.tokens_after(0)],
@@ -68,5 +69,7 @@ def _without_effect_on_schedule(timeline: Timeline) -> Iterator[tuple[str, str]]
             continue
         if name == "decay_fraction" and timeline.optimizer.schedule != "wsd":
             yield f"optimizer.{name}", "it is for optimizer.schedule wsd"
+        elif name == "warmup_fraction" and timeline.optimizer.warmup_steps is not None:
+            yield f"optimizer.{name}", "optimizer.warmup_steps is set"
         else:
             yield f"optimizer.{name}", "no value of it would change the learning rate of any step of this run"

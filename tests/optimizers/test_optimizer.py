@@ -27,6 +27,14 @@ def test_cosine_warms_up_and_ends_at_its_floor():
     assert learning_rates(schedule, 1, 10, 60, 110) == pytest.approx([0.1, 1, 0.55, 0.1])
 
 
+def test_linear_is_the_schedule_of_transformers():
+    from transformers import get_linear_schedule_with_warmup
+
+    theirs = get_linear_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)], lr=1), 5, 50).lr_lambdas[0]
+    schedule = Schedule(OptimizerSettings(lr=1, schedule="linear", warmup_fraction=0.1), 50)
+    assert learning_rates(schedule, *range(1, 51)) == pytest.approx([theirs(step) for step in range(1, 51)])
+
+
 def test_wsd_holds_the_peak_and_then_decays_linearly():
     schedule = Schedule(OptimizerSettings(lr=1, schedule="wsd", warmup_steps=10, decay_fraction=0.2), 100)
     assert learning_rates(schedule, 5, 11, 80, 90, 100) == pytest.approx([0.5, 1, 1, 0.5, 0])

@@ -10,7 +10,7 @@ from pipeline.recipe.schema.data import DataSettings, Source, TrainedTokenizer
 from pipeline.recipe.schema.evaluation import EvalSettings, TaskChoice
 from pipeline.recipe.schema.model import ModelSettings
 from pipeline.recipe.schema.stages import Stage, StageSettings, merged
-from pipeline.recipe.schema.training import CheckpointSettings, OptimizerSettings, TrainSettings
+from pipeline.recipe.schema.training import LENGTH_KEYS, CheckpointSettings, OptimizerSettings, TrainSettings
 from pipeline.recipe.values import CountOrZero, Decides, Location, Settings, Texts, as_list, name_or_import
 
 __all__ = [
@@ -44,7 +44,7 @@ class Recipe(Settings):
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     stages: Annotated[list[StageSettings], Decides.INDIRECTLY] = []
-    """The run as a sequence of [stages](reference/stages.md), in place of `train.steps` and `train.tokens`."""
+    """The run as a sequence of [stages](reference/stages.md), in place of a length under `train`."""
     checkpoint: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()
     trackers: Texts = ["tensorboard"]
@@ -78,8 +78,9 @@ class Recipe(Settings):
     @model_validator(mode="after")
     def _stages_fit(self) -> Self:
         data, names = self.data, [stage.name for stage in self.stages]
-        if names and (self.train.steps or self.train.tokens):
-            raise ValueError(f"stages replace train.steps and train.tokens. Set stages.{names[0]}.steps, or stages=[]")
+        for length in LENGTH_KEYS if names else ():
+            if getattr(self.train, length):
+                raise ValueError(f"stages replace train.{length}. Set stages.{names[0]}.steps, or stages=[]")
         for given, stage in zip(self.stages, self.resolved_stages(), strict=False):
             key, block, batch = f"stages.{stage.name}", stage.block_size, stage.batch_tokens
             if names.count(given.name) > 1:
@@ -120,8 +121,10 @@ class Recipe(Settings):
         return {name: source for name, source in zip(self.data.names, self.data.sources, strict=True) if name in names}
 
     def with_train(self, **changes: Any) -> Self:
-        """`steps` replaces any stages."""
-        stages = [] if changes.get("steps") else self.stages
+        """`steps` replaces any stages, and any `epochs` that aren't given with it."""
+        stages = self.stages
+        if changes.get("steps"):
+            stages, changes = [], {"epochs": None} | changes
         return self.model_copy(update={"train": self.train.model_copy(update=changes), "stages": stages})
 
     def resolved_stages(self, steps_before: int = 0, tokens_before: int = 0) -> list[Stage]:

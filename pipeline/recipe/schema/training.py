@@ -19,6 +19,7 @@ from pipeline.recipe.values import (
 )
 
 DEFAULT_STEPS = 1000
+LENGTH_KEYS = ("steps", "tokens", "epochs")
 
 _OUR_OPTIMIZERS = ("adamw", "muon")
 
@@ -29,9 +30,11 @@ class TrainSettings(Settings):
     decides = Decides.NOTHING
 
     steps: Annotated[Count | None, Decides.INDIRECTLY] = None
-    """The run's length in optimizer steps. If you set neither this nor `tokens`, the run has 1,000 steps."""
+    """The run's length in optimizer steps. If you set none of this, `tokens` and `epochs`, it has 1,000 steps."""
     tokens: Annotated[Count | None, Decides.INDIRECTLY] = None
-    """The run's length in tokens, rounded up to whole steps. Overriding this or `steps` clears the other."""
+    """The run's length in tokens, rounded up to whole steps. Overriding one kind of length clears the others."""
+    epochs: Annotated[Positive | None, Decides.RUN] = None
+    """The run's length in [passes over its training text](reference/training.md#the-length-of-a-run)."""
     batch_tokens: Annotated[Count, Decides.RUN] = 524288
     """The global batch size, in tokens. It must be a multiple of `data.block_size`."""
     z_loss: Annotated[NonNegative, Decides.RUN] = 0.0
@@ -67,12 +70,20 @@ class TrainSettings(Settings):
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
-        if self.steps and self.tokens:
-            raise ValueError("has both steps and tokens. Keep one")
+        given = [key for key in LENGTH_KEYS if getattr(self, key)]
+        if len(given) > 1:
+            raise ValueError(f"has both {given[0]} and {given[1]}. Keep one")
         return self
+
+    @property
+    def has_open_length(self) -> bool:
+        """Whether `epochs` have yet to be turned into `steps`. That takes the corpus, and `runs/epochs.py` does it."""
+        return self.epochs is not None and self.steps is None
 
     def total_steps(self, steps_before: int = 0, tokens_before: int = 0) -> int:
         """The run's last step. A branch counts the steps and tokens that it inherits."""
+        if self.has_open_length:  # a placeholder, for the checks that come before the data
+            return steps_before + DEFAULT_STEPS
         if self.tokens is None:
             return self.steps or DEFAULT_STEPS
         return steps_before - (tokens_before - self.tokens) // self.batch_tokens
@@ -111,14 +122,16 @@ class OptimizerSettings(Settings):
     """Turns on muP. Give the `n_embd` at which you tuned the learning rates and `initializer_range`."""
     clip: NonNegative = 1.0
     """Gradients are clipped to this global norm. 0 turns clipping off."""
-    schedule: Literal["cosine", "wsd"] = "cosine"
-    """`cosine` starts to decay right after the warm-up. `wsd` stays at the peak, and then decays linearly."""
+    schedule: Literal["cosine", "linear", "wsd"] = "cosine"
+    """`cosine` and `linear` decay right after the warm-up. `wsd` stays at the peak, and then decays linearly."""
     warmup_steps: CountOrZero | None = None
-    """The number of steps of linear warm-up. By default, 2% of the run."""
+    """The number of steps of linear warm-up. By default, `warmup_fraction` decides."""
+    warmup_fraction: Share = 0.02
+    """The fraction of the run that the warm-up takes, if `warmup_steps` is `null`."""
     decay_fraction: Share = 0.2
     """The fraction of the run, at its end, over which `wsd` decays."""
     min_lr_fraction: Share | None = None
-    """The final learning rate, as a fraction of the peak. By default, 0.1 for `cosine` and 0 for `wsd`."""
+    """The final learning rate, as a fraction of the peak. By default, 0.1 for `cosine` and 0 for the others."""
     schedule_tokens: Count | None = None
     """The schedule's length in tokens, by default the run's. After it, the learning rate keeps its final value."""
     branch_ramp_steps: CountOrZero = 0
