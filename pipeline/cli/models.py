@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from pipeline.evaluation.inspection import Inspection
     from pipeline.evaluation.metrics import Scores, TaskScores
     from pipeline.evaluation.perplexity import Evaluation
+    from pipeline.evaluation.validation_sets import RunEvaluation
 
 _CONTEXT_CHARACTERS_SHOWN = 24
 _TASKS_HELP = (
@@ -48,6 +49,7 @@ class _ReadingOptions(TypedDict):
     format: str | None
     records: str | None
     separator: str | None
+    dtype: str | None
 
 
 class _TakesSeveralTasks(TyperCommand):
@@ -81,21 +83,22 @@ def evaluate(
     format: Annotated[str | None, typer.Option(help="What the files are, if not what their extensions say.")] = None,
     records: Annotated[str | None, typer.Option(help="Where in a JSON object the list of records is.")] = None,
     separator: Annotated[str | None, typer.Option(help="In plain text, what lies between documents.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="With --format tokens, a raw file's type, such as uint32.")] = None,
     skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="Leave out rows that are broken.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a model's perplexity on files, or its scores on tasks."""
+    """Measure a model's perplexity on files or on its run's validation sets, or its scores on tasks."""
     from pipeline.tasks.loading import check_tasks
 
     files, tasks, several = files or [], tasks or [], all_checkpoints or per_file
-    if not (files or tasks) or (files and tasks and not several):
+    if files and tasks and not several:
         raise UserError("Give either files to measure perplexity on, or --task and the tasks to score.")
     if not tasks and (limit is not None or shots is not None):
         raise UserError("--limit counts a task's examples, and --shots its solved ones. Files are measured whole.")
     check_tasks(tasks)  # before waiting for torch
 
     from pipeline.evaluation.checkpoints import evaluate_each
-    from pipeline.evaluation.perplexity import evaluate
+    from pipeline.evaluation.perplexity import Evaluation, evaluate, refuse_options_for_files
     from pipeline.evaluation.tasks import evaluate_tasks
 
     reading: _ReadingOptions = {
@@ -107,6 +110,7 @@ def evaluate(
         "format": format,
         "records": records,
         "separator": separator,
+        "dtype": dtype,
     }
     if several:
         lines = evaluate_each(
@@ -123,12 +127,14 @@ def evaluate(
         )
         values, text = {"evaluations": lines}, _each_as_text(lines)
     elif tasks:
+        refuse_options_for_files(stride, reading)
         scored = evaluate_tasks(model, tasks, block_size=block_size, limit=limit, shots=shots)
         footer = f"{scored.model}, with {scored.block_size:,} tokens of context and standard errors."
         values, text = asdict(scored), f"{_task_table([(None, scored.tasks)])}\n\n{footer}"
     else:
-        result = evaluate(model, files, block_size=block_size, stride=stride, **reading)
-        values, text = asdict(result), _evaluation_as_text(result)
+        result = evaluate(model, files or None, block_size=block_size, stride=stride, **reading)
+        values = asdict(result)
+        text = _evaluation_as_text(result) if isinstance(result, Evaluation) else _sets_as_text(result)
     if Processes.from_launcher().is_main:
         if as_json:
             print_json(values)
@@ -140,6 +146,8 @@ def evaluate(
 def generate(
     model: ModelName,
     prompt: Annotated[str, typer.Option(help="The text to continue. Without one, a new document.")] = "",
+    suffix: Annotated[str | None, typer.Option(help="Fill the gap between the prompt and this text.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End at this text. Repeatable.")] = None,
     max_new_tokens: Annotated[int, typer.Option(help="The most tokens to write.")] = 100,
     temperature: Annotated[float, typer.Option(help="0 is greedy, and 1 the model's own distribution.")] = 0.8,
     top_k: Annotated[int | None, typer.Option(help="Choose among this many of the likeliest tokens.")] = None,
@@ -149,7 +157,7 @@ def generate(
     chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt. Without one, hold a conversation.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Continue a prompt, or answer it."""
+    """Continue a prompt, fill a gap after it, or answer it."""
     from pipeline.evaluation.generation import check_chats, generate
     from pipeline.evaluation.inputs import Model, load
 
@@ -157,6 +165,8 @@ def generate(
         result = generate(
             to,
             given,
+            suffix=suffix,
+            stop=stop or (),
             max_new_tokens=max_new_tokens,
             temperature=temperature,
             top_k=top_k,
@@ -169,10 +179,10 @@ def generate(
         if as_json:
             print_json(asdict(result))
         else:
-            print(flush=True)
+            print(suffix or "", flush=True)
         return result.text
 
-    if prompt or not chat:
+    if prompt or suffix is not None or not chat:
         reply(model, prompt)
         return
     loaded = load(model)
@@ -248,6 +258,17 @@ def _each_as_text(lines: Sequence[_EvaluationLine]) -> str:
     if lines[0]["tasks"]:
         tables.append(_task_table([(line["step"], line["tasks"]) for line in lines]))
     return "\n\n".join(tables)
+
+
+def _sets_as_text(result: "RunEvaluation") -> str:
+    named = [(name, asdict(figures)) for name, figures in result.sets.items()]
+    if result.loss is not None and len(named) > 1:
+        named.append(("val_loss", asdict(result)))
+    rows = [
+        [name, f"{each['tokens']:,}", f"{each['loss']:.6f}", *_perplexity_and_bits(each, "-")] for name, each in named
+    ]
+    header = ["validation set", "tokens", "loss", "perplexity", "bits per byte"]
+    return f"{table([header, *rows])}\n\n{result.model}, in blocks of {result.block_size:,} tokens."
 
 
 def _task_table(evaluations: Sequence[tuple[int | None, "Scores"]]) -> str:

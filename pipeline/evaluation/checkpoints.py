@@ -10,8 +10,9 @@ import orjson
 from pipeline.errors import UserError
 from pipeline.evaluation.inputs import check_counts, load_together
 from pipeline.evaluation.metrics import Scores
-from pipeline.evaluation.perplexity import Text, documents_in
+from pipeline.evaluation.perplexity import Text, documents_in, refuse_options_for_files
 from pipeline.evaluation.tasks import TaskScorer, read_tasks
+from pipeline.evaluation.validation_sets import RunSets
 from pipeline.filesystem.atomic import write_text
 from pipeline.filesystem.locks import lease
 from pipeline.listing.files import list_files
@@ -41,8 +42,11 @@ def evaluate_each(
     """A line of evaluations.jsonl for each model: its `step` and `tokens`, if it is a run's, and `files` and `tasks`.
 
     Each model is loaded once, and each file and task is tokenized once. `reading` has the keys of a recipe's source.
+    With neither files nor tasks, `files` has the run's validation sets.
     """
     check_counts(block_size=block_size, stride=stride)
+    if not files:
+        refuse_options_for_files(stride, reading)
     models = list(_checkpoints(model)) if all_checkpoints else [model]
     groups = [list(files)]
     if per_file and files:
@@ -71,7 +75,10 @@ def evaluate_each(
                     for key, group in sources.items()
                 }
                 scorer = TaskScorer.of(loaded, read, block_size) if read else None
+                own_sets = None if files or tasks else RunSets.of(loaded, block_size)
             scores = {key: asdict(text.evaluate(loaded)) for key, text in texts.items()}
+            if own_sets:
+                scores = {f"{key} (validation)": asdict(each) for key, each in own_sets.evaluate(loaded).sets.items()}
             lines.append(_recorded(loaded, scores, scorer.evaluate(loaded).tasks if scorer else {}))
             del loaded  # before the next is read
     if not lines:

@@ -29,3 +29,29 @@ class Detokenizer:
 
     def _pending(self) -> str:
         return self._decode(self._spelled + self._waiting)[len(self._decode(self._spelled)) :]
+
+
+class StopFinder:
+    """Passes text on up to the first stop string. What may turn out to begin one is held back."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self.found = False
+
+    def add(self, piece: str) -> str:
+        """The text that is now known to come before any stop string."""
+        if self.found:
+            return ""
+        text = self._held + piece
+        places = [text.index(stop) for stop in self._stops if stop in text]
+        if places:
+            self.found, self._held = True, ""
+            return text[: min(places)]
+        beginnings = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        certain = next(beginnings, len(text))
+        self._held = text[certain:]
+        return text[:certain]
+
+    def flush(self) -> str:
+        text, self._held = self._held, ""
+        return text

@@ -13,20 +13,25 @@ from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from pipeline.errors import UserError
-from pipeline.evaluation.detokenizer import Detokenizer
+from pipeline.evaluation.detokenizer import Detokenizer, StopFinder
+from pipeline.evaluation.gaps import Gap
 from pipeline.evaluation.inputs import Model, check_counts, check_text, context_size, load, not_finite
 from pipeline.evaluation.predictor import Predictor
 from pipeline.model.loading import LoadedModel
+from pipeline.terminal.console import say
 from pipeline.tokenization.chat import encode_chat
+
+Writer = Callable[[list[int]], Iterator[int]]
+"""From a prompt to the tokens that follow it, for ever."""
 
 
 @dataclass(frozen=True)
 class Generation:
     text: str
-    """The continuation, without the prompt."""
+    """The continuation, without the prompt, the suffix or a stop string."""
     token_ids: list[int]
-    """The continuation's tokens. As in transformers, they include the end token if the model wrote one."""
-    stopped_by: Literal["end_token", "max_new_tokens"]
+    """The continuation's tokens. As in transformers, they include the end token or stop string, if there was one."""
+    stopped_by: Literal["end_token", "stop", "max_new_tokens"]
     seed: int
 
 
@@ -67,6 +72,8 @@ def generate(
     model: Model,
     prompt: str | Sequence[Mapping[str, str]] = "",
     *,
+    suffix: str | None = None,
+    stop: str | Sequence[str] = (),
     max_new_tokens: int = 100,
     temperature: float = 0.8,
     top_k: int | None = None,
@@ -76,8 +83,9 @@ def generate(
     chat: bool = False,
     on_text: Callable[[str], object] | None = None,
 ) -> Generation:
-    """Continue `prompt` until the model ends its document or has written `max_new_tokens`.
+    """Continue `prompt` until the model ends its document, writes a `stop` string, or has written `max_new_tokens`.
 
+    With a `suffix`, the model fills the gap between the prompt and that.
     With `chat`, the prompt is a user's message, or a list of messages with a `role` and `content`, and the model
     answers. `temperature` 0 is greedy. `start_token` presents the prompt as the beginning of a document.
     `on_text` is given the continuation as it is written, in whole characters. torch's random state is left alone.
@@ -86,17 +94,30 @@ def generate(
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(dict, prompt))
     for message in messages:
         check_text(message["content"], "The prompt")
+    check_text(suffix or "", "The suffix")
+    is_chat, stops = chat or not isinstance(prompt, str), [stop] if isinstance(stop, str) else list(stop)
+    if is_chat and suffix is not None:
+        raise UserError("--suffix fills a gap in a document, and --chat answers a message. Choose one.")
+    if "" in stops:
+        raise UserError("--stop is empty, which would stop before the first token. Give the text to stop at.")
     sampler = TokenSampler(temperature, top_k, top_p)
     seed = secrets.randbits(32) if seed is None else seed
     loaded = load(model)
     tokenizer, named = loaded.tokenizer, loaded.model.generation_config.eos_token_id
     end_ids = [named] if isinstance(named, int) else list(named or [])
+    write_after = _writer(loaded, sampler, seed)
     if chat or not isinstance(prompt, str):
         check_chats(loaded)
         prompt_ids, end_ids = encode_chat(tokenizer, messages, add_generation_prompt=True), end_ids + tokenizer.stop_ids
+        tokens = write_after(prompt_ids)
+    elif suffix is not None:
+        gap = Gap.between(prompt, suffix, loaded, start_token)
+        prompt_ids, end_ids = gap.prefix, end_ids + gap.end_ids
+        tokens = _middle(gap, write_after, context_size(loaded), max_new_tokens)
     else:
         ids = tokenizer.encode(prompt)
         prompt_ids = [tokenizer.start_id, *ids] if start_token else tokenizer.as_prompt(ids)
+        tokens = write_after(prompt_ids)
 
     token_ids: list[int] = []
     pieces: list[str] = []
@@ -106,13 +127,17 @@ def generate(
         if on_text:
             on_text(piece)
 
-    detokenizer = Detokenizer(tokenizer, prompt_ids)
-    for token in islice(_tokens(loaded, prompt_ids, sampler, seed), max_new_tokens):
+    detokenizer, finder = Detokenizer(tokenizer, prompt_ids), StopFinder(stops)
+    for token in islice(tokens, max_new_tokens):
         token_ids.append(token)
         if token in end_ids:
             break
-        write(detokenizer.add(token))
-    write(detokenizer.flush())
+        write(finder.add(detokenizer.add(token)))
+        if finder.found:
+            break
+    write(finder.add(detokenizer.flush()) + finder.flush())
+    if finder.found:
+        return Generation("".join(pieces), token_ids, "stop", seed)
     return Generation("".join(pieces), token_ids, "end_token" if token_ids[-1] in end_ids else "max_new_tokens", seed)
 
 
@@ -133,12 +158,25 @@ def check_chats(loaded: LoadedModel) -> None:
         )
 
 
-def _tokens(loaded: LoadedModel, prompt_ids: list[int], sampler: TokenSampler, seed: int) -> Iterator[int]:
-    choose = sampler.chooser([seed], loaded.tokenizer.vocab_size)
+def _writer(loaded: LoadedModel, sampler: TokenSampler, seed: int) -> Writer:
+    choose, predictor = sampler.chooser([seed], loaded.tokenizer.vocab_size), Predictor(loaded.model)
 
     def choose_if_finite(logits: Tensor) -> list[int]:
         if not logits.max().isfinite():
             raise not_finite(loaded)
         return choose(logits)
 
-    return (token for [token] in Predictor(loaded.model).write([prompt_ids], choose_if_finite, context_size(loaded)))
+    return lambda ids: (token for [token] in predictor.write([ids], choose_if_finite, context_size(loaded)))
+
+
+def _middle(gap: Gap, write_after: Writer, context_tokens: int, max_new_tokens: int) -> Iterator[int]:
+    """A window that slid along would lose the first marker. So whenever the context is full, it is prompted anew."""
+    most_tokens = context_tokens - min(max_new_tokens - 1, context_tokens // 4)
+    if len(gap.prompt()) > most_tokens:
+        say(f"The model's context is {context_tokens:,} tokens, so it sees only the text that is nearest to the gap.")
+    written: list[int] = []
+    while True:
+        prompt_ids = gap.prompt(written, most_tokens)
+        for token in islice(write_after(prompt_ids), max(1, context_tokens + 1 - len(prompt_ids))):
+            written.append(token)
+            yield token

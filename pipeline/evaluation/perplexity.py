@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -17,6 +17,8 @@ from torch.nn.functional import cross_entropy
 from pipeline.errors import UserError
 from pipeline.evaluation.inputs import Model, check_counts, context_size, load_together, not_finite
 from pipeline.evaluation.predictor import Predictor, batches
+from pipeline.evaluation.token_files import StoredIds, read_ids
+from pipeline.evaluation.validation_sets import RunEvaluation, RunSets, run_of
 from pipeline.evaluation.windows import Sliding, Window
 from pipeline.ingest.coverage import Coverage
 from pipeline.ingest.documents import read_documents
@@ -28,6 +30,7 @@ from pipeline.recipe.validation_errors import explain
 from pipeline.runtime.devices import joined_processes, sum_over_processes
 from pipeline.runtime.processes import Processes
 from pipeline.terminal.console import Progress, duration, say
+from pipeline.tokenization.tokenizer import Tokenizer
 
 _WORD = re.compile(r"\S+")
 
@@ -57,7 +60,7 @@ class Evaluation:
 
 def evaluate(
     model: Model,
-    files: str | Path | Sequence[str | Path],
+    files: str | Path | Sequence[str | Path] | None = None,
     *,
     block_size: int | None = None,
     stride: int | None = None,
@@ -69,28 +72,44 @@ def evaluate(
     format: str | None = None,
     records: str | None = None,
     separator: str | None = None,
-) -> Evaluation:
-    """Score each token of each document in `files` (paths, folders or globs) once.
+    dtype: str | None = None,
+) -> Evaluation | RunEvaluation:
+    """Score each token of each document in `files` (paths, folders or globs) once, or else a run's validation sets.
 
     `block_size` is by default the context that was trained, and `stride` the block size. The other options are those
     of a recipe's source. Under a launcher, the processes share the work and each returns the whole result.
     """
     check_counts(block_size=block_size, stride=stride)
-    documents = documents_in(
-        files=files,
-        text_field=text_field,
-        split_on=split_on,
-        encoding=encoding,
-        delimiter=delimiter,
-        skip_bad_rows=skip_bad_rows,
-        format=format,
-        records=records,
-        separator=separator,
-    )
+    reading = {
+        "text_field": text_field,
+        "split_on": split_on,
+        "encoding": encoding,
+        "delimiter": delimiter,
+        "skip_bad_rows": skip_bad_rows,
+        "format": format,
+        "records": records,
+        "separator": separator,
+        "dtype": dtype,
+    }
+    if files is None:
+        refuse_options_for_files(stride, reading)
+        run_of(model)  # so that a model that has none is refused before it is downloaded
+        with joined_processes():
+            loaded = load_together(model)
+            return RunSets.of(loaded, block_size).evaluate(loaded)
+    documents = documents_in(files=files, **reading)
     with joined_processes():
         loaded = load_together(model)
         result = Text.read(documents, loaded, block_size, stride).evaluate(loaded)
     return replace(result, method=f"{result.method}, any broken rows skipped") if skip_bad_rows else result
+
+
+def refuse_options_for_files(stride: int | None, reading: Mapping[str, object]) -> None:
+    """Where there are no files. `reading` has the keys of a recipe's source."""
+    given = [key for key, value in reading.items() if value and value != Source.model_fields[key].default]
+    if given or stride:
+        option = given[0].replace("_", "-") if given else "stride"
+        raise UserError(f"--{option} is for files to measure perplexity on. Give some, or leave it out.")
 
 
 @dataclass(frozen=True)
@@ -106,15 +125,16 @@ class Text:
     fingerprint: str
 
     @classmethod
-    def read(cls, documents: Iterator[str], loaded: LoadedModel, block_size: int | None, stride: int | None) -> Self:
+    def read(
+        cls, documents: Iterator[str | StoredIds], loaded: LoadedModel, block_size: int | None, stride: int | None
+    ) -> Self:
         """Reads every document first, so that a broken row at the end isn't found after an hour of scoring."""
         tokenizer, block_size = loaded.tokenizer, context_size(loaded, block_size)
         sliding, windows = Sliding(block_size, stride or block_size), list[Window]()
         document_count = byte_count = word_count = 0
         coverage, findings = Coverage(tokenizer), Findings()
         fingerprint = xxhash.xxh3_64(f"{sliding.block_size} {sliding.stride}".encode())
-        for text in documents:
-            ids = np.fromiter(chain([tokenizer.start_id], chain.from_iterable(tokenizer.encode_chunks(text))), np.int32)
+        for text, ids in _tokenized(documents, tokenizer):
             windows += sliding.windows(ids)
             coverage.examine([text.encode()], [ids[1:]], findings)
             fingerprint.update(ids.data)
@@ -158,7 +178,18 @@ class Text:
         )
 
 
-def documents_in(**settings: object) -> Iterator[str]:
+def _tokenized(documents: Iterator[str | StoredIds], tokenizer: Tokenizer) -> Iterator[tuple[str, np.ndarray]]:
+    """Each document's text, and its ids after the start token."""
+    start = [tokenizer.start_id]
+    for document in documents:
+        if isinstance(document, str):
+            yield document, np.fromiter(chain(start, chain.from_iterable(tokenizer.encode_chunks(document))), np.int32)
+            continue
+        for ids in document.documents(tokenizer):
+            yield tokenizer.decode(ids.tolist()), np.append(start, ids).astype(np.int32)
+
+
+def documents_in(**settings: object) -> Iterator[str | StoredIds]:
     """Reads the first document at once, so that a wrong path or field is reported before a model is downloaded."""
     try:
         source = Source.model_validate(settings)
@@ -171,11 +202,12 @@ def documents_in(**settings: object) -> Iterator[str]:
     return chain([first], documents)
 
 
-def _read(source: Source) -> Iterator[str]:
+def _read(source: Source) -> Iterator[str | StoredIds]:
     try:
-        yield from read_documents(source)
+        yield from read_ids(source) if source.format == "tokens" else read_documents(source)
     except UserError as error:  # the readers' advice is for a recipe
-        raise UserError(str(error).replace(HOW_TO_SKIP, "To skip such rows, add --skip-bad-rows.")) from None
+        message = str(error).replace(HOW_TO_SKIP, "To skip such rows, add --skip-bad-rows.")
+        raise UserError(message.replace("format: tokens", "--format tokens")) from None
 
 
 def _score(loaded: LoadedModel, windows: list[Window]) -> list[float]:

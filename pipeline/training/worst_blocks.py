@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch.nn.functional import cross_entropy
 
 from pipeline.corpus.statistics import shown_block
-from pipeline.data.loader import Batch, Loader
+from pipeline.data.loader import Loader
 from pipeline.errors import UserError
 from pipeline.evaluation.predictor import Predictor
+from pipeline.evaluation.validation_sets import summed_loss
 from pipeline.model.loading import load_model
 from pipeline.runs.checkpoints.finding import CheckpointGone
 from pipeline.runs.checkpoints.format import checkpoint_path, saved_steps
@@ -37,8 +37,7 @@ def worst_blocks(run_dir: Path, step: int, count: int) -> tuple[list[ScoredBlock
     nearest, predictor = _nearest_checkpoint(run, step - 1)
     size = recipe.data.block_size
     rows = next(sampler.batches(Loader(size, 1, Processes(), torch.device("cpu")), step, step))
-    isolated = recipe.model.mask_documents or corpus.isolates_documents
-    losses = torch.tensor([_loss(predictor, row, isolated) for row in rows])
+    losses = torch.tensor([summed_loss(predictor, row) / max(1, int((row.labels != IGNORED).sum())) for row in rows])
     places, names, blocks = sampler.blocks(step), sampler.sources(step), []
     for index in losses.argsort(descending=True, stable=True)[:count].tolist():
         source, tokens, offset = places[index]
@@ -57,17 +56,3 @@ def _nearest_checkpoint(run: RunFolder, step: int) -> tuple[int, Predictor]:
             if nearest in saved_steps(run):  # a broken link, and not one that the run has just removed
                 raise
     raise UserError(f"{run.path} has no checkpoint yet to score the blocks with. Leave out --worst.")
-
-
-def _loss(predictor: Predictor, row: Batch, mask_documents: bool) -> float:
-    """With `mask_documents`, each document of the block is read alone."""
-    tokens, labels = row.input_ids[0], row.labels[0]
-    starts: list[int] = (row.positions[0] == 0).nonzero()[1:, 0].tolist() if mask_documents else []
-    total = 0.0
-    for inputs, targets in zip(tokens.tensor_split(starts), labels.tensor_split(starts), strict=True):
-        if len(places := (targets != IGNORED).nonzero()[:, 0]):
-            left = targets[places].to(predictor.device)
-            for logits in predictor.logits({"input_ids": inputs[None]}, places):
-                total += float(cross_entropy(logits, left[: len(logits)], reduction="sum"))
-                left = left[len(logits) :]
-    return total / max(1, int((labels != IGNORED).sum()))

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 from collections import Counter
 from itertools import islice
 
@@ -13,6 +14,7 @@ from pipeline.evaluation.generation import sample_each
 from pipeline.evaluation.predictor import Predictor
 from pipeline.model.loading import load_model
 from pipeline.terminal.display import condensed
+from pipeline.tokenization.tokenizer import load_tokenizer
 from tests.evaluation.families import FAMILIES, tiny_model
 
 SHARES = {"a": 0.5, "b": 0.3, "c": 0.15, "d": 0.05}
@@ -155,3 +157,43 @@ def test_blank_lines_fill_a_pipe_but_not_a_terminal(altered, capsys, monkeypatch
     monkeypatch.setattr("sys.stdout.isatty", lambda: terminal)
     models.generate(str(model), "x", max_new_tokens=30)
     assert capsys.readouterr().out == shown
+
+
+@pytest.mark.parametrize("stops", [["ab"], ["dcb", "ca"], ["aab", "ab"], ["never"]])
+def test_text_ends_before_the_first_stop_string_and_no_part_of_that_is_shown(altered, stops):
+    model = load_model(altered({ord(letter): math.log(share) for letter, share in SHARES.items()}))
+    options, shown = {"seed": 1, "temperature": 1, "max_new_tokens": 40}, []
+    whole = generate(model, "x", **options).text
+    result = generate(model, "x", stop=stops, on_text=shown.append, **options)
+    assert result.text == "".join(shown) == re.split("|".join(stops), whole)[0]
+    assert result.stopped_by == ("max_new_tokens" if stops == ["never"] else "stop")
+
+
+def test_a_gap_is_filled_as_transformers_continues_its_markers(tmp_path, byte_model, command):
+    model = AutoModelForCausalLM.from_pretrained(byte_model)
+    torch.manual_seed(0)
+    model.resize_token_embeddings(260, mean_resizing=False)
+    model.save_pretrained(tmp_path / "fim")
+    load_tokenizer("bytes", fim=True).save(tmp_path / "fim")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "fim")
+
+    def stock_middle(prefix, suffix, count):
+        ids = tokenizer(f"<|fim_prefix|>{prefix}<|fim_suffix|>{suffix}<|fim_middle|>", return_tensors="pt").input_ids
+        return model.generate(ids, do_sample=False, max_new_tokens=count)[0, ids.shape[1] :].tolist()
+
+    printed = command(
+        "generate", tmp_path / "fim", "--prompt=ab", "--suffix=yz", "--temperature=0", "--max-new-tokens=6"
+    )
+    assert printed == f"ab{tokenizer.decode(stock_middle('ab', 'yz', 6))}yz\n"
+    # Of a context of 16, a quarter is kept for the middle and 3 tokens are markers.
+    long = generate(tmp_path / "fim", "abcdefghijklm", suffix="nopqrstuvwxyz", temperature=0, max_new_tokens=20)
+    assert (long.token_ids[:4], len(long.token_ids)) == (stock_middle("ijklm", "nopq", 4), 20)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"suffix": "x"}, "no markers"), ({"suffix": "x", "chat": True}, "Choose one"), ({"stop": ""}, "--stop is empty")],
+)
+def test_a_suffix_or_stop_that_cannot_take_effect_is_refused(byte_model, options, message):
+    with pytest.raises(UserError, match=message):
+        generate(byte_model, "a", **options)

@@ -1,0 +1,62 @@
+"""Files of token ids, as documents to score."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.errors import UserError
+from pipeline.ingest import ready_ids
+from pipeline.ingest.documents import list_source
+from pipeline.ingest.readers import BrokenRow, Span, SpanReader
+from pipeline.ingest.readers.rows import LabelledIds
+from pipeline.listing.files import InputFile
+from pipeline.recipe import Source
+from pipeline.terminal.console import say
+from pipeline.tokenization.tokenizer import Tokenizer
+
+
+class StoredIds(NamedTuple):
+    """A whole binary file, or one row of a column."""
+
+    location: str
+    ids: np.ndarray
+
+    def documents(self, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+        """Divided at start and end tokens, and without them, which gives the ids of each document's text."""
+        try:
+            ids = ready_ids.checked(self.ids, self.location, tokenizer)
+        except UserError as error:  # whose advice is for a recipe
+            problem = str(error).rpartition(" Set data.tokenizer")[0] or str(error)
+            raise UserError(f"{problem} Check --dtype, and that this model's tokenizer made the ids.") from None
+        bounds = np.flatnonzero((ids == tokenizer.start_id) | (ids == tokenizer.end_id))
+        for start, stop in zip([0, *(bounds + 1)], [*bounds, len(ids)], strict=True):
+            if start < stop:
+                yield ids[start:stop]
+
+
+def read_ids(source: Source) -> Iterator[StoredIds]:
+    listing = list_source(source)
+    for warning in listing.passed_over:
+        say(f"warning: {warning}")
+    for file in listing.files:
+        rows = _rows(file, source)
+        if file.format == "tokens":  # whose reader gives it a block at a time
+            blocks = list(rows)
+            rows = iter([np.concatenate(blocks)] if blocks else [])
+        yield from (StoredIds(file.location, ids) for ids in rows if len(ids))
+
+
+def _rows(file: InputFile, source: Source) -> Iterator[np.ndarray]:
+    for row in SpanReader(Span.whole(file), source).rows():
+        if isinstance(row, BrokenRow) and not source.skip_bad_rows:
+            raise row.error()
+        if isinstance(row, LabelledIds):
+            if not row.labelled[1:].all():
+                raise UserError(
+                    f"{file.location} has tokens without labels, and `eval` scores every token of a file. To score "
+                    "only the labelled ones, list it in a recipe's eval.sets."
+                )
+            yield row.ids
+        elif isinstance(row, np.ndarray):
+            yield row
