@@ -13,7 +13,8 @@ def default_recipe(on_gpu: bool, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def for_any_batch(parallelism: Parallelism) -> Parallelism:
-    """Without what the launch file repeats of one recipe's batch and clipping."""
-    repeated = ("train_batch_size", "gradient_clipping")
-    deepspeed = {key: value for key, value in parallelism.deepspeed.items() if key not in repeated}
-    return replace(parallelism, accumulation_steps=None, deepspeed=deepspeed)
+    """Without what the launch file repeats of one recipe's batch."""
+    file = parallelism.deepspeed
+    if file:
+        file = replace(file, values={key: value for key, value in file.values.items() if key != "train_batch_size"})
+    return replace(parallelism, accumulation_steps=None, deepspeed=file)

@@ -13,6 +13,15 @@ Overrides = Annotated[
 ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run folder, RUN:best, RUN:STAGE, a model folder or a Hub name.")
 ]
+LaunchOption = Annotated[
+    str | None,
+    typer.Option(
+        "--launch",
+        "--deepspeed",
+        metavar="FILE",
+        help="Under torchrun or deepspeed: a launch file or a DeepSpeed JSON.",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

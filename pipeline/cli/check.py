@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.arguments import AsJson, Overrides, optional_recipe, print_json
+from pipeline.cli.arguments import AsJson, LaunchOption, Overrides, optional_recipe, print_json
 from pipeline.errors import UserError
 
 app = typer.Typer()
@@ -25,6 +25,7 @@ def check(
         str | None, typer.Argument(metavar="[RECIPE]", help="Use this recipe's model, precision and batch.")
     ] = None,
     overrides: Overrides = None,
+    launch: LaunchOption = None,
     as_json: AsJson = False,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the JSON to this file.")] = None,
 ) -> None:
@@ -33,8 +34,9 @@ def check(
     from pipeline.recipe import load_recipe
 
     recipe, overrides = optional_recipe(recipe, overrides)
-    parallelism = Parallelism.from_environment()
-    loaded = parallelism.resolve(load_recipe(recipe, overrides)) if recipe is not None else None
+    parallelism = Parallelism.from_environment(launch)
+    loaded = load_recipe(recipe, overrides) if recipe is not None else None
+    parallelism.check(loaded)
     if output and parallelism.processes.is_main and (output.is_dir() or not output.parent.is_dir()):
         raise UserError(f"--output {output} should name a file in a folder that exists.")
     with _stdout_to_stderr():

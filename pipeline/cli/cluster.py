@@ -22,7 +22,7 @@ def submit(
         int | None, typer.Option(min=0, help="By default 1, or 0 with --prepare. 0 is one CPU process a node.")
     ] = None,
     gpu: Annotated[str | None, typer.Option(help="Their kind, such as h100, to check that the job fits.")] = None,
-    launch: Annotated[str, typer.Option(help="A shipped launch file's name, or an Accelerate config.")] = "ddp",
+    launch: Annotated[str, typer.Option(help="A launch file, by path or shipped name, or a DeepSpeed JSON.")] = "ddp",
     time: Annotated[str | None, typer.Option(help="The limit of each allocation, such as 12:00:00.")] = None,
     partition: Annotated[str | None, typer.Option(help="Slurm's partition.")] = None,
     account: Annotated[str | None, typer.Option(help="The account to charge.")] = None,

@@ -22,7 +22,10 @@ def plan(
     gpus: Annotated[int, typer.Option(min=1, help="GPUs, or CPU processes, over all nodes.")] = 1,
     gpu: Annotated[str, typer.Option(help="Their kind, such as h100, a100 or t4. cpu is this machine.")] = "h100",
     launch: Annotated[
-        str | None, typer.Option(help="A launch file, or a layout such as tp=8,sp=2. By default the fastest that fits.")
+        str | None,
+        typer.Option(
+            help="A launch file, a DeepSpeed JSON, or a layout such as tp=8,sp=2. By default the fastest that fits."
+        ),
     ] = None,
     price: Annotated[float | None, typer.Option(min=0, help="The price of one GPU for one hour.")] = None,
     mfu: Annotated[float | None, typer.Option(min=0.001, max=1, help="The share of the peak FLOP/s to assume.")] = None,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pipeline.cli.arguments import AsJson, Overrides, RecipeName, print_json
+from pipeline.cli.arguments import AsJson, LaunchOption, Overrides, RecipeName, print_json
 from pipeline.runtime.processes import Processes
 from pipeline.terminal.console import duration, perplexity, say
 from pipeline.terminal.display import printable, task_scores
@@ -23,12 +23,12 @@ _SAMPLE_LINES = 10
 
 
 @app.command(context_settings={"ignore_unknown_options": True})  # so that --steps 3 is told how to write an override
-def train(recipe: RecipeName, overrides: Overrides = None) -> None:
+def train(recipe: RecipeName, overrides: Overrides = None, launch: LaunchOption = None) -> None:
     """Prepare the data if needed, train or resume, validate, and export the model."""
     from pipeline.recipe import load_recipe
     from pipeline.training.train import train
 
-    result = train(load_recipe(recipe, overrides or ()))
+    result = train(load_recipe(recipe, overrides or ()), launch=launch)
     if Processes.from_launcher().is_main:
         print(_stopped(result) if result.state == "stopped" else _finished(result))
 

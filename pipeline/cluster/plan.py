@@ -9,7 +9,8 @@ from pathlib import Path
 from pipeline.cluster.estimate import Allocation, Plan, estimate
 from pipeline.cluster.stage_plans import plan_stages
 from pipeline.errors import UserError
-from pipeline.launch.parallelism import layout_sizes
+from pipeline.launch.files import is_deepspeed_json
+from pipeline.launch.parallelism import Parallelism, find_launch, layout_sizes
 from pipeline.planning.corpus import source_tokens
 from pipeline.recipe import Recipe
 from pipeline.recipe.shipped import LAUNCH, find
@@ -39,6 +40,8 @@ def make_plan(
     card = None if gpu.lower() == "cpu" else named(gpu)
     processes = Processes(0, gpus, _per_node(gpus, gpus_per_node) if card else gpus)
     allocation, launch = Allocation(processes, card, price, mfu, measure), str(launch) if launch else None
+    if launch:
+        Parallelism.from_launch_file(find_launch(launch), processes).check(recipe)
     origin = find_origin(recipe)
     recipe, length_notes = _with_length(recipe, origin)
     steps = origin.identity(recipe)["train.steps"] - origin.step
@@ -81,6 +84,9 @@ def command_for(plan: Plan, recipe_arguments: Sequence[str], gpus_per_node: int 
         return shlex.join(["pipeline", "submit", *recipe_arguments, *map(str, where)])
     if launch == "single":
         return shlex.join(["pipeline", "train", *recipe_arguments])
+    if is_deepspeed_json(find_launch(launch)):
+        torchrun = ["torchrun", "--standalone", "--nproc_per_node", str(plan.gpus)]
+        return shlex.join([*torchrun, "-m", "pipeline", "train", *recipe_arguments, "--launch", launch])
     sizes = layout_sizes(launch)
     where = ["--config_file", find(launch[:2] if sizes else launch, LAUNCH), "--num_processes", plan.gpus]
     where += [f"--{key}={size}" for key, size in sizes.items()]

@@ -2,10 +2,12 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError
+from pipeline.launch import deepspeed_keys
 from pipeline.recipe.parsing import StockLoader, read_yaml
 from pipeline.recipe.shipped import LAUNCH, find
 from pipeline.recipe.validation_errors import near_miss
@@ -52,24 +54,40 @@ def layout_sizes(name: str | Path) -> dict[str, int]:
 
 
 def read_launch_file(path: Path) -> LaunchFile:
-    """What Accelerate would read from the file, or from `fsdp.yaml` with a layout's sizes."""
+    """What Accelerate would read from the file, from `fsdp.yaml` with a layout's sizes, or from one that names this
+    DeepSpeed JSON."""
     if sizes := layout_sizes(path):
         return read_launch_file(LAUNCH / "fsdp.yaml") | {"parallelism_config": sizes}
-    config = _read_json(path) if path.suffix == ".json" else read_yaml(path, StockLoader)
+    if is_deepspeed_json(path):
+        return {"distributed_type": "DEEPSPEED", "deepspeed_config": {"deepspeed_config_file": str(path)}}
+    config = read_json(path) if path.suffix == ".json" else read_yaml(path, StockLoader)
     if not isinstance(config, dict) or config.get("distributed_type") is None:
         raise UserError(
-            f"{path} is not an Accelerate config with a distributed_type. `pipeline recipes ddp` prints one."
+            f"{path} is not an Accelerate config with a distributed_type, nor a DeepSpeed JSON. "
+            "`pipeline recipes ddp` prints a launch file."
         )
     if config.get("compute_environment") != "AMAZON_SAGEMAKER":  # which has other keys, and is refused as a whole
         _refuse_unknown_keys(config, path)
     return config | {"distributed_type": config["distributed_type"] or "NO"}  # YAML reads a bare NO as false
 
 
-def _read_json(path: Path) -> Any:
-    """YAML would refuse the tabs with which JSON may be indented."""
+def is_deepspeed_json(path: Path) -> bool:
+    config = read_json(path) if path.suffix == ".json" else None
+    if not isinstance(config, dict) or "distributed_type" in config:
+        return False
+    return not config.keys().isdisjoint(deepspeed_keys.TOP_LEVEL)
+
+
+def read_json(path: Path) -> Any:
+    """As DeepSpeed reads it, which allows comments and trailing commas. YAML would refuse tabs as indentation."""
+    content = path.read_bytes()
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(content)
     except (ValueError, RecursionError) as error:
+        with suppress(ValueError, RecursionError, IndexError, OverflowError):
+            import hjson
+
+            return hjson.loads(content.decode(json.detect_encoding(content)), object_pairs_hook=dict)
         raise UserError(f"{path} is not JSON: {error}.") from None
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from pipeline.errors import UserError
-from pipeline.launch.deepspeed_config import explicit_value, read_deepspeed_config
+from pipeline.launch import deepspeed_recipe
+from pipeline.launch.deepspeed_config import DeepSpeedFile, is_count, read_deepspeed_config
 from pipeline.launch.files import (
     SUPPORTED,
     find_launch,
@@ -19,9 +20,11 @@ from pipeline.launch.files import (
     read_launch_file,
     unsupported,
 )
+from pipeline.launch.problems import LaunchProblem, refuse
 from pipeline.recipe import Recipe
 from pipeline.runtime.mesh import Mesh
-from pipeline.runtime.processes import Processes
+from pipeline.runtime.processes import Processes, under_launcher
+from pipeline.terminal.console import note_once
 
 __all__ = ["Parallelism", "find_launch", "layout_sizes", "read_launch_file"]
 
@@ -70,8 +73,8 @@ class Parallelism:
     """The processes in each group, if the launch file says."""
     reshard_after_forward: bool = True
     activation_checkpointing: bool = False
-    deepspeed: Mapping[str, Any] = field(default_factory=dict)
-    """DeepSpeed's config, as the user gave it."""
+    deepspeed: DeepSpeedFile | None = None
+    """DeepSpeed's config. Without a ZeRO stage, the engine is DDP all the same."""
     train_settings: tuple[LaunchSetting, ...] = ()
     """What the launch file says of the recipe's `train` section."""
     accumulation_steps: int | None = None
@@ -114,26 +117,41 @@ class Parallelism:
         return Mesh(self.processes.rank, replicate, shard, self.sequence, self.tensor)
 
     @classmethod
-    def from_environment(cls) -> Self:
+    def from_environment(cls, launch: str | Path | None = None) -> Self:
+        """`launch` is a launch file or a DeepSpeed JSON, for launchers that have none of their own to hand on."""
         ranks = int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("PMI_SIZE") or 1)
         if ranks > 1 and "MASTER_ADDR" in os.environ and "RANK" not in os.environ:  # each would train alone
             raise unsupported("mpirun", "Use ddp.yaml, which starts CPU processes too.")
-        return cls._from_variables(os.environ, Processes.from_launcher())
+        processes = Processes.from_launcher()
+        if launch is None:
+            return cls._from_variables(os.environ, processes)
+        if any(os.environ.get(f"ACCELERATE_USE_{engine}", "").lower() == "true" for engine in ("DEEPSPEED", "FSDP")):
+            raise UserError(f"The config of `accelerate launch` has chosen an engine, and so does {launch}. Keep one.")
+        parallelism = cls.from_launch_file(find_launch(launch), processes, os.environ)
+        if processes.count == 1 and not under_launcher():
+            note_once("--launch starts no processes, so this one trains alone. For more, start it with torchrun.")
+        return parallelism
 
     @classmethod
-    def from_launch_file(cls, path: Path, processes: Processes | None = None) -> Self:
+    def from_launch_file(
+        cls, path: Path, processes: Processes | None = None, environment: Mapping[str, str] | None = None
+    ) -> Self:
+        """What the launcher has put in `environment` holds where the file is silent."""
         try:
-            return cls._from_variables(launcher_variables(read_launch_file(path)), processes or Processes())
+            variables = {
+                name: value for name, value in launcher_variables(read_launch_file(path)).items() if value != "no"
+            }
+            return cls._from_variables({**(environment or {}), **variables}, processes or Processes(), str(path))
         except UserError as error:
             raise UserError(str(error).replace("The launch file", str(path), 1)) from None
 
     @classmethod
-    def _from_variables(cls, variables: Mapping[str, str], processes: Processes) -> Self:
-        def get(name: str, default: str = "") -> str:
-            return variables.get(name, default).lower()
+    def _from_variables(cls, variables: Mapping[str, str], processes: Processes, name: str = "The launch file") -> Self:
+        def get(variable: str, default: str = "") -> str:
+            return variables.get(variable, default).lower()
 
-        for name, (accepted, what, remedy) in _REFUSED.items():
-            value = get(name, accepted[0])
+        for variable, (accepted, what, remedy) in _REFUSED.items():
+            value = get(variable, accepted[0])
             if value not in accepted:
                 raise unsupported(what.format(value), remedy)
         settings: list[LaunchSetting] = []
@@ -151,17 +169,18 @@ class Parallelism:
         parallelism = cls(processes=processes)
 
         if get("ACCELERATE_USE_DEEPSPEED") == "true":
-            config = read_deepspeed_config(variables)
-            stage = explicit_value(config, "zero_optimization.stage") or 0
-            offloads = explicit_value(config, "zero_optimization.offload_optimizer.device") == "cpu"
-            parallelism = cls("deepspeed", processes, stage, offloads, deepspeed=config)
-            steps = explicit_value(config, "gradient_accumulation_steps") or steps
+            config = read_deepspeed_config(variables, name)
+            offloads = config.get("zero_optimization.offload_optimizer.device") == "cpu"
+            if config.stage:
+                parallelism = cls("deepspeed", processes, config.stage, offloads)
+            parallelism = replace(parallelism, deepspeed=config)
+            if is_count(config.get("gradient_accumulation_steps")):
+                steps = int(config.get("gradient_accumulation_steps"))
             key = "train_micro_batch_size_per_gpu"
-            if size := _count(key, explicit_value(config, key)):
-                settings.append(LaunchSetting("micro_batch_size", size, key))
-            for section, kind in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
-                if explicit_value(config, f"{section}.enabled"):
-                    settings.append(LaunchSetting("precision", kind, f"DeepSpeed's {section}"))
+            if is_count(config.get(key)):
+                settings.append(LaunchSetting("micro_batch_size", int(config.get(key)), key))
+            for section, kind in list(config.precisions.items())[:1]:
+                settings.append(LaunchSetting("precision", kind, f"{section}.enabled"))
         elif get("ACCELERATE_USE_FSDP") == "true":
             strategies = [get(f"FSDP_{name}", "true") for name in ("SHARDING_STRATEGY", "RESHARD_AFTER_FORWARD")]
             if unknown := [name for name in strategies if name not in _FSDP_STRATEGIES]:
@@ -186,10 +205,41 @@ class Parallelism:
             parallelism, train_settings=tuple(settings), accumulation_steps=_count("gradient_accumulation_steps", steps)
         )
 
+    def check(self, recipe: Recipe | None) -> None:
+        """Refuse, in one message, all that is wrong with the launch or contradicts the recipe in any of its stages.
+
+        If nothing is, say what the launch has that goes unused.
+        """
+        file, problems = self.deepspeed, []
+        if file:
+            problems += map(LaunchProblem, [*file.problems(), *deepspeed_recipe.beyond_any_recipe(file)])
+        if file and recipe:
+            problems += deepspeed_recipe.disagreements(file, recipe)
+        if recipe:
+            for stage in recipe.resolved_stages():
+                problems += self._settled(recipe.during(stage), stage.name)[1]
+        refuse(self._file_name, problems)
+        if file and recipe and (line := deepspeed_recipe.who_decides(file, recipe)):
+            note_once(line)
+        if file and not file.stage:
+            note_once(f"{file.name} has no ZeRO stage, so nothing is sharded and the engine is DDP.")
+        if file and file.unused:
+            note_once(f"these keys of {file.name} have no effect here: {', '.join(file.unused)}.")
+
     def resolve(self, recipe: Recipe) -> Recipe:
-        """The recipe with the `auto`s that this launch settles. A launch that contradicts the recipe is refused."""
-        if self.engine == "deepspeed":
-            self._check_deepspeed(recipe)
+        """A stage's recipe, with the `auto`s that this launch settles. A launch that contradicts it is refused."""
+        recipe, problems = self._settled(recipe)
+        refuse(self._file_name, problems)
+        return recipe
+
+    def blocks_per_process(self, recipe: Recipe) -> int:
+        return -(-recipe.batch_blocks // self.mesh.data.count)
+
+    @property
+    def _file_name(self) -> str:
+        return self.deepspeed.name if self.deepspeed else "The launch file"
+
+    def _check_sizes(self) -> None:
         if self.replicas and self.processes.count % self.replicas:
             raise UserError(f"dp_replicate_size {self.replicas} doesn't divide {self.processes.count} processes.")
         split = " times ".join(
@@ -206,38 +256,51 @@ class Parallelism:
                 f"{f' times {split}' if split else ''} should be the number of processes, which is "
                 f"{self.processes.count}. Change one of them."
             )
+
+    def _settled(self, recipe: Recipe, stage: str | None = None) -> tuple[Recipe, list[LaunchProblem]]:
+        """The launch may settle an `auto`, or repeat the recipe, but not contradict it.
+
+        Where it does, the rest is checked with the launch's value, so that all the overrides work together.
+        """
+        self._check_sizes()
+        problems = []
+        if self.engine == "deepspeed" and recipe.optimizer.name == "muon":
+            text = "optimizer.name muon needs whole matrices, which DeepSpeed splits."
+            problems.append(LaunchProblem(f"{text} Use ddp.yaml or fsdp.yaml, or adamw."))
         if self.activation_checkpointing:
             recipe = recipe.with_train(gradient_checkpointing=True)
-        for setting in self.train_settings:
-            recipe = _settle(recipe, setting)
-        if steps := self.accumulation_steps:
-            blocks, size = self.blocks_per_process(recipe), recipe.train.micro_batch_size
-            size = -(-blocks // steps) if size == "auto" else size
-            needed = -(-blocks // size)
-            if needed != steps:
-                raise UserError(
-                    f"The launch file has gradient_accumulation_steps {steps}, but train.batch_tokens takes {needed} "
-                    f"micro-batches of {size} blocks in each of {self.processes.count} processes. Remove it from the "
-                    "launch file."
-                )
-            recipe = _settle(recipe, LaunchSetting("micro_batch_size", size, "gradient_accumulation_steps"))
-        return recipe
+        for key, value, launch_key in self.train_settings:
+            written = getattr(recipe.train, key)
+            if written not in ("auto", value):
+                text = f"train.{key} is {written}, but {launch_key} makes it {value}."
+                problems.append(LaunchProblem(text, {f"train.{key}": "auto" if stage else value}))
+            recipe = recipe.with_train(**{key: value})
 
-    def blocks_per_process(self, recipe: Recipe) -> int:
-        return -(-recipe.batch_blocks // self.mesh.data.count)
+        batch_key = f"stages.{stage}.batch_tokens" if stage else "train.batch_tokens"
+        blocks = self.deepspeed.get("train_batch_size") if self.deepspeed else None
+        if is_count(blocks) and blocks != recipe.batch_blocks:
+            text = f"it has train_batch_size {blocks}, but {batch_key} makes {recipe.batch_blocks} blocks."
+            recipe = recipe.with_train(batch_tokens=int(blocks) * recipe.data.block_size)
+            problems.append(LaunchProblem(text, {batch_key: recipe.train.batch_tokens}))
+        if self.accumulation_steps:
+            recipe, problem = self._with_accumulation(recipe, self.accumulation_steps, batch_key)
+            problems += [problem] if problem else []
+        return recipe, problems
 
-    def _check_deepspeed(self, recipe: Recipe) -> None:
-        if recipe.optimizer.name == "muon":
-            raise UserError(
-                "optimizer.name muon needs whole matrices, which DeepSpeed splits. Use ddp.yaml or fsdp.yaml, or adamw."
-            )
-        for key, setting, value in (
-            ("gradient_clipping", "optimizer.clip", recipe.optimizer.clip),
-            ("train_batch_size", "train.batch_tokens, in blocks,", recipe.batch_blocks),
-        ):
-            given = explicit_value(self.deepspeed, key)
-            if given not in (None, value):
-                raise UserError(f"The launch file has {key} {given}, but {setting} is {value}. Set it to auto there.")
+    def _with_accumulation(self, recipe: Recipe, steps: int, batch_key: str) -> tuple[Recipe, LaunchProblem | None]:
+        """With a micro-batch size, the steps state a batch. Without one, they only choose that size."""
+        blocks, given = self.blocks_per_process(recipe), recipe.train.micro_batch_size
+        size = -(-blocks // steps) if given == "auto" else given
+        needed, problem = -(-blocks // size), None
+        text = (
+            f"gradient_accumulation_steps is {steps}, but {batch_key} takes {needed} micro-batches of {size} blocks in "
+            f"each of {self.processes.count} processes."
+        )
+        if needed != steps and given == "auto":
+            note_once(f"{text} The recipe decides the batch.")
+        elif needed != steps:
+            problem = LaunchProblem(text, {batch_key: steps * size * self.mesh.data.count * recipe.data.block_size})
+        return recipe.with_train(micro_batch_size=size), problem
 
 
 def _count(key: str, value: Any) -> int | None:
@@ -246,14 +309,3 @@ def _count(key: str, value: Any) -> int | None:
     if not str(value).isdecimal() or not int(value):
         raise UserError(f"The launch file has {key} {value}, which should be a whole number above 0, or auto.")
     return int(value)
-
-
-def _settle(recipe: Recipe, setting: LaunchSetting) -> Recipe:
-    """The launch file may settle an `auto`, or repeat the recipe, but not contradict it."""
-    key, value, launch_key = setting
-    written = getattr(recipe.train, key)
-    if written not in ("auto", value):
-        raise UserError(
-            f"train.{key} is {written}, but {launch_key} in the launch file makes it {value}. Remove one of them."
-        )
-    return recipe.with_train(**{key: value})

@@ -159,10 +159,8 @@ class _Delegate(torch.optim.Optimizer):
 
 
 def deepspeed_config(spec: EngineSpec) -> dict[str, Any]:
-    """The launch file's, with what the recipe decides, and our own values wherever it is silent or says `auto`."""
+    """The launch file's ZeRO settings, ours wherever it is silent or says `auto`, and what the recipe decides."""
     parallelism, shape, bf16 = spec.parallelism, spec.config.shape, spec.forward.dtype == torch.bfloat16
-    given = deepcopy(dict(parallelism.deepspeed))
-    given.pop("bfloat16", None)
     reuse = zero3_reuse_distance(shape, bf16)
     defaults = {
         "overlap_comm": True,
@@ -174,10 +172,10 @@ def deepspeed_config(spec: EngineSpec) -> dict[str, Any]:
         "stage3_prefetch_bucket_size": shape.layer_parameters,
         "stage3_param_persistence_threshold": 10 * shape.n_embd,
     }
-    zero = defaults | {key: value for key, value in given["zero_optimization"].items() if value != "auto"}
+    zero = defaults | (deepcopy(parallelism.deepspeed.zero_settings) if parallelism.deepspeed else {})
     if parallelism.zero_stage < 3 and not parallelism.offload_optimizer:
         zero["compute_grad_norm"] = False
-    return {key: value for key, value in given.items() if value != "auto"} | {
+    return {
         "zero_optimization": zero,
         "train_micro_batch_size_per_gpu": spec.micro_batch_size,
         "gradient_accumulation_steps": spec.accumulation_steps,

@@ -22,7 +22,13 @@ class Schedule:
     @property
     def warmup_steps(self) -> int:
         given = self.settings.warmup_steps
-        return round(self.settings.warmup_fraction * self._span) if given is None else given
+        return round(self.settings.warmup_fraction * self.span) if given is None else given
+
+    @property
+    def floor(self) -> float:
+        """The final learning rate, as a fraction of the peak."""
+        given = self.settings.min_lr_fraction
+        return _DEFAULT_FLOORS[self.settings.schedule] if given is None else given
 
     def learning_rates(self, step: int) -> dict[str, float]:
         """`lr` and `muon_lr` at `step`, which counts from 1 to `steps`."""
@@ -36,9 +42,8 @@ class Schedule:
         if self.stages and (stage := stage_at(self.stages, step)).lr:
             start, end = stage.lr
             return end + (start - end) * (stage.last_step - step) / stage.steps
-        settings, span, done = self.settings, self._span, min(self._span, self._done(step))
+        settings, span, done = self.settings, self.span, min(self.span, self._done(step))
         warmup = self.warmup_steps if settings.warmup_steps is None else self._done(self.warmup_steps)
-        floor = _DEFAULT_FLOORS[settings.schedule] if settings.min_lr_fraction is None else settings.min_lr_fraction
         if done <= warmup:
             return done / max(1, warmup)
         if settings.schedule == "cosine":
@@ -48,7 +53,7 @@ class Schedule:
         else:
             decay = min(round(settings.decay_fraction * span), span - warmup)
             height = min(1.0, (span - done) / decay) if decay else 1.0
-        return floor + (1 - floor) * height
+        return self.floor + (1 - self.floor) * height
 
     def _done(self, step: int) -> float:
         """The schedule goes by tokens, which it counts in batches of the first stage."""
@@ -57,6 +62,7 @@ class Schedule:
         return tokens_through(self.stages, step) / self.stages[0].batch_tokens + max(0, step - self.steps)
 
     @property
-    def _span(self) -> float:
+    def span(self) -> float:
+        """Its length, in batches of the first stage."""
         tokens = self.settings.schedule_tokens
         return tokens / self.stages[0].batch_tokens if tokens else self._done(self.steps)

@@ -13,8 +13,8 @@ def launcher_pid() -> int | None:
 
 
 def under_launcher() -> bool:
-    """Whether `accelerate launch` or `torchrun` started this process."""
-    return "ACCELERATE_DYNAMO_BACKEND" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+    """Whether `accelerate launch`, `torchrun` or `deepspeed` started this process."""
+    return any(name in os.environ for name in ("ACCELERATE_DYNAMO_BACKEND", "TORCHELASTIC_RUN_ID", "CROSS_RANK"))
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,9 @@ class Processes:
         return cls(
             rank=int(os.environ.get("RANK", 0)),
             count=int(os.environ.get("WORLD_SIZE", 1)),
-            count_on_node=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+            count_on_node=int(
+                os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", 1)
+            ),  # DeepSpeed's name
         )
 
     @property

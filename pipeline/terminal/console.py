@@ -50,6 +50,11 @@ def warn_once(message: str) -> None:
     say(f"warning: {message}")
 
 
+@cache
+def note_once(message: str) -> None:
+    say(f"note: {message}")
+
+
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)

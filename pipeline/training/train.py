@@ -42,16 +42,20 @@ class TrainResult:
     """It finished, but worse than it began or than it was before a jump. If it can't go on, `Diverged` is raised."""
 
 
-def train(recipe: Recipe | str | Path, callbacks: Sequence[Callback] = ()) -> TrainResult:
-    """Prepare the data if needed, resume if the run folder has a checkpoint, train, validate and export."""
+def train(
+    recipe: Recipe | str | Path, callbacks: Sequence[Callback] = (), launch: str | Path | None = None
+) -> TrainResult:
+    """Prepare the data if needed, resume if the run folder has a checkpoint, train, validate and export.
+
+    `launch` is a launch file or a DeepSpeed JSON, for processes that `torchrun` or `deepspeed` has started.
+    """
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
-    parallelism, folder = Parallelism.from_environment(), RunFolder(Path(recipe.run_dir))
+    parallelism, folder = Parallelism.from_environment(launch), RunFolder(Path(recipe.run_dir))
     is_main, lock = parallelism.processes.is_main, RunLock(folder)
     stopper = Stopper(folder.stop_file, recipe.train, parallelism.processes)
 
     # What the recipe alone shows to be wrong is refused before the seconds that torch takes to import.
-    for stage in recipe.resolved_stages():
-        parallelism.resolve(recipe.during(stage))
+    parallelism.check(recipe)
     hooks = Callbacks(recipe, callbacks, parallelism, Run(recipe, is_main, partial(stopper.request, "callback")))
     mirror = _restore_from_mirror(recipe, parallelism, folder)
     recipe, origin = admit(recipe)
@@ -67,18 +71,18 @@ def train(recipe: Recipe | str | Path, callbacks: Sequence[Callback] = ()) -> Tr
             return TrainResult(folder.path, "finished", run.steps, ALREADY_FINISHED, summary, folder.has_diverged)
 
     with stopper.listening(), lock.held() if is_main else nullcontext():
-        launch, trackers = resuming.start_launch(run, hooks, mirror), Trackers(folder, recipe)
-        fail = partial(_record_failure, folder, lock, launch.id, trackers)
+        started, trackers = resuming.start_launch(run, hooks, mirror), Trackers(folder, recipe)
+        fail = partial(_record_failure, folder, lock, started.id, trackers)
         with _mirroring(mirror), _explaining_failure(folder, fail):
-            step, stop_reason = _fit_stages(run, launch, hooks, stopper, lock, trackers, fail)
+            step, stop_reason = _fit_stages(run, started, hooks, stopper, lock, trackers, fail)
             if stop_reason:
                 result = TrainResult(folder.path, "stopped", step, stop_reason)
             else:
-                summary = export.finish(run, launch.device) if is_main else None
+                summary = export.finish(run, started.device) if is_main else None
                 diverged = bool(summary and summary["diverged"])
                 result = TrainResult(folder.path, "finished", step, _divergence(summary), summary, diverged)
             if is_main:
-                _record_end(folder, launch.id, trackers, result)
+                _record_end(folder, started.id, trackers, result)
     return result
 
 

@@ -141,7 +141,8 @@ def test_a_users_launch_file_keeps_its_settings_and_loses_its_placement():
     kept = kept_launch(job)
     assert kept["debug"] is True and "gpu_ids" not in kept
     assert kept["deepspeed_config"]["deepspeed_multinode_launcher"] == "standard"
-    assert job.files[Path(kept["deepspeed_config"]["deepspeed_config_file"])] == Path("zero.json").read_text()
+    copy = job.files[Path(kept["deepspeed_config"]["deepspeed_config_file"])]
+    assert json.loads(copy) == {"zero_optimization": {"stage": 3}}
 
 
 @pytest.mark.parametrize(

@@ -18,19 +18,19 @@ from pipeline.launch.parallelism import Parallelism
         ("mixed_precison: bf16", "Did you mean mixed_precision?"),
         ("zero_stage: 3", "indent it under its section"),
         ("deepspeed_config: {zero_stag: 3}", "Did you mean zero_stage?"),
-        ("deepspeed_config: {gradient_clipping: '[1'}", "gradient_clipping [1. Give a number"),
+        ("deepspeed_config: {gradient_clipping: '[1'}", 'gradient_clipping is "[1", and should be a number'),
     ],
 )
 def test_a_mistake_in_a_launch_file_is_named(line, message):
     Path("own.yaml").write_text(f"distributed_type: DEEPSPEED\n{line}")
     with pytest.raises(UserError, match=r"own\.yaml") as raised:
-        Parallelism.from_launch_file(Path("own.yaml"))
+        Parallelism.from_launch_file(Path("own.yaml")).check(None)
     assert message in str(raised.value)
 
 
 def test_a_small_gradient_clipping_is_a_number():
     Path("own.yaml").write_text("distributed_type: DEEPSPEED\ndeepspeed_config: {gradient_clipping: 0.00001}")
-    assert Parallelism.from_launch_file(Path("own.yaml")).deepspeed["gradient_clipping"] == 1e-5
+    assert Parallelism.from_launch_file(Path("own.yaml")).deepspeed.get("gradient_clipping") == 1e-5
 
 
 def test_a_launch_file_may_be_json_indented_with_tabs():

@@ -1,7 +1,6 @@
 """Launch files that contradict the recipe. The variables are those that `accelerate launch` sets."""
 
 import dataclasses
-import json
 import os
 import re
 from pathlib import Path
@@ -39,37 +38,6 @@ def test_a_launch_file_settles_what_the_recipe_leaves_open(monkeypatch):
     monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4")
     train = Parallelism.from_environment().resolve(load_recipe("recipe.yaml")).train
     assert (train.precision, train.micro_batch_size) == ("bf16", 2)
-
-
-@pytest.mark.parametrize(
-    ("config", "override", "message"),
-    [
-        ({}, "optimizer.name=muon", "muon needs whole matrices"),
-        ({"gradient_clipping": 1.0}, "seed=0", "gradient_clipping 1.0, but optimizer.clip is 0.25"),
-        ({"train_batch_size": 16}, "seed=0", "train_batch_size 16"),
-        ({"optimizer": {"type": "Adam"}}, "seed=0", "its own optimizer"),
-        ({"fp16": {"enabled": True}}, "train.precision=fp32", "train.precision is fp32"),
-        ({"bfloat16": {"enabled": True}}, "train.precision=fp32", "train.precision is fp32"),
-        ({"communication_data_type": "bf16"}, "seed=0", "communication_data_type bf16"),
-        ({"zero_optimization": {"stage": 0}}, "seed=0", "stage 0 is not supported"),
-        ({"zero_optimization": {"stage": 3, "zero_quantized_gradients": True}}, "seed=0", "zero_quantized_gradients"),
-        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "seed=0", "NVMe"),
-        (
-            {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu", "ratio": 0.3}}},
-            "seed=0",
-            "ratio 0.3",
-        ),
-    ],
-)
-def test_a_deepspeed_config_that_would_change_the_run_is_refused(config, override, message, monkeypatch):
-    Path("ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}} | config))
-    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
-    monkeypatch.setenv("ACCELERATE_DEEPSPEED_CONFIG_FILE", "ds.json")
-    with pytest.raises(UserError, match=message):
-        Parallelism.from_environment().resolve(load_recipe("recipe.yaml", [override]))
-    Path("own.yaml").write_text("distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: ds.json}")
-    with pytest.raises(UserError, match=message):
-        Parallelism.from_launch_file(Path("own.yaml")).resolve(load_recipe("recipe.yaml", [override]))
 
 
 OWN_LAUNCH_FILES = [
@@ -116,6 +84,7 @@ def readings(config):
     def outcome(read):
         try:
             parallelism = read()
+            parallelism.check(recipe)
             return parallelism, parallelism.resolve(recipe).train
         except UserError as error:
             return str(error).replace("own.yaml", "The launch file")
@@ -142,7 +111,7 @@ OBEYED = {
     "dynamo_backend": ("INDUCTOR", lambda launch, train: train.compile is True),
     "zero_stage": (3, lambda launch, train: launch.name == "zero3"),
     "offload_optimizer_device": ("cpu", lambda launch, train: launch.offload_optimizer),
-    "offload_param_device": ("cpu", lambda launch, train: "offload_param" in launch.deepspeed["zero_optimization"]),
+    "offload_param_device": ("cpu", lambda launch, train: "offload_param" in launch.deepspeed.zero_settings),
     "deepspeed_config_file": ("ds.json", lambda launch, train: launch.name == "zero1"),
     "gradient_accumulation_steps": (2, lambda launch, train: train.micro_batch_size == 1),
     "fsdp_sharding_strategy": ("HYBRID_SHARD", lambda launch, train: launch.name == "hsdp"),

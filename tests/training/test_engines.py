@@ -155,10 +155,12 @@ def train_on_rounded_weights(*overrides):
 @needs_deepspeed
 def test_zero_in_bf16_computes_with_rounded_weights_but_updates_and_sums_in_fp32(reference):
     """The launch is a user's own, with DeepSpeed JSONs of the usual kind, which ask for bf16."""
-    offload = {"offload_optimizer": {"device": "cpu"}}
     stages = {f"zero{stage}": {"stage": stage} for stage in (1, 2, 3)}
-    stages |= {"zero2-offload": {"stage": 2} | offload, "zero3-offload": {"stage": 3} | offload}
+    stages["zero2-offload"] = {"stage": 2, "cpu_offload": True, "round_robin_gradients": True}
+    stages["zero3-offload"] = {"stage": 3, "offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
+    stages["zero3"]["zero_hpz_partition_size"] = 2
     auto = dict.fromkeys(["gradient_accumulation_steps", "gradient_clipping", "train_batch_size"], "auto")
+    auto["optimizer"] = {"type": "AdamW", "params": {"lr": "auto"}}
     qwen3, runs = [*LLAMA, "model.architecture=qwen3", "train.stop_at_step=4"], []
     for name, stage in stages.items():
         zero = stage | {"reduce_bucket_size": 5000, "stage3_param_persistence_threshold": "auto"}
