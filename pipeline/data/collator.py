@@ -35,11 +35,34 @@ class ShiftCollator:
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, "torch.Tensor"]:
         import torch  # here, because `pipeline prepare` imports this package and needs no torch
 
-        longest = max(len(example["input_ids"]) for example in examples)
-        blocks = np.full((len(examples), longest), self.pad_id | marks.UNLABELLED, marks.DTYPE)
-        for block, example in zip(blocks, examples, strict=True):
-            ids = np.asarray(example["input_ids"])
-            block[: len(ids)] = ids
-            block[: len(ids)][np.asarray(example.get("labels", ids)) == IGNORED] |= marks.UNLABELLED
-        inputs, labels = map(torch.from_numpy, shift(blocks))
+        inputs, labels = map(torch.from_numpy, shift(_marked_blocks(examples, self.pad_id)))
         return {"input_ids": inputs, "labels": labels, "shift_labels": labels}
+
+
+@dataclass(frozen=True)
+class TrainerCollator:
+    """For `transformers.Trainer`, which expects to shift the labels itself, and under some settings always does.
+
+    `input_ids` and `labels` are both the whole block, `[rows, longest block]`, padded as by `ShiftCollator`.
+    """
+
+    pad_id: int = 0
+
+    def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, "torch.Tensor"]:
+        import torch
+
+        blocks = _marked_blocks(examples, self.pad_id)
+        ids = (blocks & marks.ID).astype(np.int64)
+        labels = np.where(marks.is_labelled(blocks), ids, IGNORED)
+        labels[:, 0] = IGNORED  # It is never predicted, so no count of labels should include it.
+        return {"input_ids": torch.from_numpy(ids), "labels": torch.from_numpy(labels)}
+
+
+def _marked_blocks(examples: Sequence[Mapping[str, Any]], pad_id: int) -> np.ndarray:
+    longest = max(len(example["input_ids"]) for example in examples)
+    blocks = np.full((len(examples), longest), pad_id | marks.UNLABELLED, marks.DTYPE)
+    for block, example in zip(blocks, examples, strict=True):
+        ids = np.asarray(example["input_ids"])
+        block[: len(ids)] = ids
+        block[: len(ids)][np.asarray(example.get("labels", ids)) == IGNORED] |= marks.UNLABELLED
+    return blocks

@@ -34,6 +34,10 @@ class DeepSpeedFile:
         value = self.get(dotted_key)
         return value if isinstance(value, Mapping) else {}
 
+    def count(self, key: str) -> int | None:
+        """None too for a mistaken value, which is among the `problems`."""
+        return int(self.get(key)) if _is_count(self.get(key)) else None
+
     @property
     def stage(self) -> int:
         """0 is no sharding. A mistaken stage is among the `problems`."""
@@ -105,7 +109,7 @@ class DeepSpeedFile:
             (sections, "an object in braces", lambda value: isinstance(value, Mapping)),
             (switches, "true or false", lambda value: isinstance(value, bool)),
             ([f"{ZERO}.{key}" for key in keys.ZERO_SIZES], "a number of 0 or more", is_number),
-            (counts, "a whole number above 0", is_count),
+            (counts, "a whole number above 0", _is_count),
             ([f"{ZERO}.stage"], "0, 1, 2 or 3", lambda value: value in (0, 1, 2, 3)),
             (
                 [f"{ZERO}.{key}.device" for key in OFFLOADS],
@@ -146,7 +150,7 @@ def is_number(value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value < float("inf")
 
 
-def is_count(value: Any) -> bool:
+def _is_count(value: Any) -> bool:
     return is_number(value) and value >= 1 and value == int(value)
 
 

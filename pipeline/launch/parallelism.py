@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pipeline.errors import UserError
 from pipeline.launch import deepspeed_recipe
-from pipeline.launch.deepspeed_config import DeepSpeedFile, is_count, read_deepspeed_config
+from pipeline.launch.deepspeed_config import DeepSpeedFile, read_deepspeed_config
 from pipeline.launch.files import (
     SUPPORTED,
     find_launch,
@@ -174,11 +174,10 @@ class Parallelism:
             if config.stage:
                 parallelism = cls("deepspeed", processes, config.stage, offloads)
             parallelism = replace(parallelism, deepspeed=config)
-            if is_count(config.get("gradient_accumulation_steps")):
-                steps = int(config.get("gradient_accumulation_steps"))
+            steps = config.count("gradient_accumulation_steps") or steps
             key = "train_micro_batch_size_per_gpu"
-            if is_count(config.get(key)):
-                settings.append(LaunchSetting("micro_batch_size", int(config.get(key)), key))
+            if size := config.count(key):
+                settings.append(LaunchSetting("micro_batch_size", size, key))
             for section, kind in list(config.precisions.items())[:1]:
                 settings.append(LaunchSetting("precision", kind, f"{section}.enabled"))
         elif get("ACCELERATE_USE_FSDP") == "true":
@@ -210,7 +209,8 @@ class Parallelism:
 
         If nothing is, say what the launch has that goes unused.
         """
-        file, problems = self.deepspeed, []
+        file = self.deepspeed
+        problems: list[LaunchProblem] = []
         if file:
             problems += map(LaunchProblem, [*file.problems(), *deepspeed_recipe.beyond_any_recipe(file)])
         if file and recipe:
@@ -277,10 +277,10 @@ class Parallelism:
             recipe = recipe.with_train(**{key: value})
 
         batch_key = f"stages.{stage}.batch_tokens" if stage else "train.batch_tokens"
-        blocks = self.deepspeed.get("train_batch_size") if self.deepspeed else None
-        if is_count(blocks) and blocks != recipe.batch_blocks:
+        blocks = self.deepspeed.count("train_batch_size") if self.deepspeed else None
+        if blocks and blocks != recipe.batch_blocks:
             text = f"it has train_batch_size {blocks}, but {batch_key} makes {recipe.batch_blocks} blocks."
-            recipe = recipe.with_train(batch_tokens=int(blocks) * recipe.data.block_size)
+            recipe = recipe.with_train(batch_tokens=blocks * recipe.data.block_size)
             problems.append(LaunchProblem(text, {batch_key: recipe.train.batch_tokens}))
         if self.accumulation_steps:
             recipe, problem = self._with_accumulation(recipe, self.accumulation_steps, batch_key)

@@ -28,9 +28,8 @@ class Processes:
         return cls(
             rank=int(os.environ.get("RANK", 0)),
             count=int(os.environ.get("WORLD_SIZE", 1)),
-            count_on_node=int(
-                os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", 1)
-            ),  # DeepSpeed's name
+            # The second name is DeepSpeed's.
+            count_on_node=int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1),
         )
 
     @property
