@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from pipeline.data.collator import shift
+from pipeline.data.fim import FillInTheMiddle
 from pipeline.data.order import Block, BlockOrder
 from pipeline.runtime.processes import Processes
 from pipeline.store import marks
@@ -68,13 +69,14 @@ class Loader:
         """Micro-batches in each process, for `blocks` over all of them."""
         return -(-blocks // (self.processes.count * self.micro_batch_size))
 
-    def steps(self, order: BlockOrder, positions: range) -> Iterator[list[Batch]]:
+    def steps(self, order: BlockOrder, positions: range, fim: FillInTheMiddle | None = None) -> Iterator[list[Batch]]:
         """One step's micro-batches for each position in `positions`, whose own step is the batch in blocks."""
         blocks = positions.step
 
         def read(start: int, readers: ThreadPoolExecutor) -> Batch:
-            places = order.blocks(start, start + blocks, self.processes.share(blocks))
-            return self._read(places, self.passes(blocks), readers)
+            share = self.processes.share(blocks)
+            places = order.blocks(start, start + blocks, share)
+            return self._read(places, self.passes(blocks), readers, fim, range(start, start + blocks)[share])
 
         return map(self._split, _one_ahead(read, positions))
 
@@ -89,15 +91,26 @@ class Loader:
 
         return (self._split(batch)[0] for batch in _one_ahead(read, range(self.passes(len(offsets)))))
 
-    def _read(self, places: list[Block], passes: int, readers: ThreadPoolExecutor) -> Batch:
+    def _read(
+        self,
+        places: list[Block],
+        passes: int,
+        readers: ThreadPoolExecutor,
+        fim: FillInTheMiddle | None = None,
+        in_order: Sequence[int] = (),
+    ) -> Batch:
+        """`fim` needs the blocks' positions `in_order`."""
         blocks = np.full((passes * self.micro_batch_size, self.block_size + 1), marks.UNLABELLED, marks.DTYPE)
         isolated = [self.mask_documents or place.tokens.is_masked for place in places]
 
         def read_rows(rows: Iterable[int]) -> None:
             for row in rows:
                 _, stream, offset = places[row]
-                read = stream.read_marked if isolated[row] else stream.read_stored
-                block = read(offset, min(offset + self.block_size + 1, len(stream)))
+                if fim and fim.applies_to(places[row]):
+                    block = fim.read(places[row], in_order[row])
+                else:
+                    read = stream.read_marked if isolated[row] else stream.read_stored
+                    block = read(offset, min(offset + self.block_size + 1, len(stream)))
                 blocks[row, : len(block)] = block
 
         began = time.perf_counter()

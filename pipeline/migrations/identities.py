@@ -6,6 +6,7 @@ from typing import Any
 # What a run did that was stored before one of these keys existed. These never follow a change of default.
 _BEFORE_THE_KEY: Mapping[str, Any] = {
     "callbacks": [],
+    "data.fim": "not set",
     "model.architecture": "gpt2",
     "model.config": {},
     "model.config_from": None,

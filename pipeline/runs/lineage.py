@@ -180,9 +180,22 @@ def _own_tokenizer(recipe: Recipe, run: RunFolder, record: dict[str, Any]) -> To
     data, model = recipe.data, recipe.model.init_from
     is_inherited = model is not None and data.tokenizer == tokenizer_of(model)
     if run.setup.is_dir() and (is_inherited or record["tokenizer"]["settings"] == tokenizer_settings(data)):
+        _refuse_late_fim(recipe, run)
         with suppress(UserError):
             return load_tokenizer(run.setup, *Choice.of(data).options)
     return None
+
+
+def _refuse_late_fim(recipe: Recipe, run: RunFolder) -> None:
+    try:
+        lacks_markers = recipe.data.has_fim and not load_tokenizer(run.setup).fim_markers
+    except UserError:  # A damaged setup/ is written again.
+        return
+    if lacks_markers:
+        raise UserError(
+            f"fim needs markers that the tokenizer of {run.path} lacks, and a run and its branches keep their "
+            f"tokenizer. To add them, start a new run with model.init_from={run.path} and data.tokenizer=null."
+        )
 
 
 def _exported_history(name: str | None, may_download: bool) -> History:

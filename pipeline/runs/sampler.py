@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 from pipeline.corpus.prepared import Corpus
 from pipeline.corpus.records import FORMAT
 from pipeline.corpus.sizes import settled_weights
+from pipeline.corpus.statistics import shown_block
 from pipeline.data.blocks import count_blocks
+from pipeline.data.fim import FEWEST_BLOCK_TOKENS, FillInTheMiddle
 from pipeline.data.mixture import Mixture
 from pipeline.data.order import Block, BlockOrder, CursorOrder
 from pipeline.data.state import ORDER_FORMAT, UNREAD, Cutting, DataState
@@ -45,6 +47,11 @@ class Sampler:
         self._known_step = checkpoint.state.step if checkpoint else 0
         self._known_state = self._state_in(checkpoint) if checkpoint else UNREAD
         self._orders: dict[int, BlockOrder] = {}
+        self._fim_shares = {
+            name: source.fim for name, source in zip(recipe.data.names, recipe.data.sources, strict=True)
+        }
+        for stage in self.timeline.stages:
+            self._check_fim(stage)
         for stage in self.timeline.stages if self._is_released else ():
             released.check_sources(stage, self._weights(stage), self._sources, recipe.data.block_size)
 
@@ -86,6 +93,17 @@ class Sampler:
         names = self.sources(step)
         return [(names[block.source], block.offset) for block in self.blocks(step)]
 
+    def texts(self, step: int) -> list[str]:
+        """Each of those blocks as the model reads it, for people to look at."""
+        stage, tokenizer, texts = self.timeline.stage_at(step), self.corpus.tokenizer, []
+        fim, first = self._fim(stage), self._position_after(stage, step) - _batch_blocks(stage)
+        for position, block in enumerate(self.blocks(step), first):
+            if fim and fim.applies_to(block):
+                texts.append(fim.shown(block, position))
+            else:
+                texts.append(shown_block(block.tokens, block.offset, stage.block_size, tokenizer))
+        return texts
+
     def batches(self, loader: "Loader", first_step: int, last_step: int) -> Iterator[list["Batch"]]:
         """This process's micro-batches for each of these steps, which are all of one stage."""
         stage = self.timeline.stage_at(first_step)
@@ -93,23 +111,29 @@ class Sampler:
         gaps = {rollback.step for rollback in self.timeline.rollbacks if first_step < rollback.step <= last_step}
         for first, stop in pairwise([first_step, *sorted(gaps), last_step + 1]):
             positions = range(self._position_after(stage, first) - size, self._position_after(stage, stop - 1), size)
-            yield from loader.steps(self._order(stage), positions)
+            yield from loader.steps(self._order(stage), positions, self._fim(stage))
 
     def state_after(self, step: int) -> DataState:
         stage = self.timeline.stage_at(step)
         return self._order(stage).state_at(self._position_after(stage, step))
 
     def notes(self, stage: Stage) -> Sequence[str]:
-        return self._order(stage).notes
+        shares = self._fim_of(stage)
+        of_fim = [f"  {name}: fill-in-the-middle for {100 * shares[name]:g}% of its documents" for name in shares]
+        return [*of_fim, *self._order(stage).notes]
 
     @property
     def identity(self) -> Identity:
         """The first stage's mixture, and in `data.mixtures` the others'."""
         first, *later = map(self.mixture, self.timeline.stages)
+        first.setdefault("data.fim", "not set")
         return first | ({"data.mixtures": later} if self.timeline.has_stages else {})
 
     def mixture(self, stage: Stage) -> Identity:
+        """It has `data.fim` only if that is set, so that it equals what was stored before that key existed."""
+        fim = [self._fim_shares[name] for name in self._weights(stage)]
         return {
+            **({"data.fim": fim} if any(fim) else {}),
             "data.sources": [self._sources[name].identity for name in self._weights(stage)],
             "data.weights": [str(share) for share in self._shares(stage).values()],
         }
@@ -183,6 +207,29 @@ class Sampler:
         key = f"stages.{stage.name}.block_size" if stage.name else "data.block_size"
         in_run = [rounds.cursor_key for rounds in self._sources.values()]
         return CursorOrder(sources, shares, cutting, state, first_step, key, in_run)
+
+    def _fim(self, stage: Stage) -> FillInTheMiddle | None:
+        shares = [self._fim_shares[name] for name in self._weights(stage)]
+        return (
+            FillInTheMiddle(self.corpus.tokenizer, shares, stage.block_size, self._recipe.seed) if any(shares) else None
+        )
+
+    def _fim_of(self, stage: Stage) -> dict[str, float]:
+        """Of those of its sources that have it."""
+        return {name: self._fim_shares[name] for name in self._weights(stage) if self._fim_shares[name]}
+
+    def _check_fim(self, stage: Stage) -> None:
+        for name in self._fim_of(stage):
+            if name in self._sources and self._sources[name].is_masked:
+                raise UserError(
+                    f"Source {name} has tokens without labels, and fim would take its rows apart. Leave its fim out."
+                )
+            if stage.block_size < FEWEST_BLOCK_TOKENS:
+                raise UserError(
+                    f"Source {name} has fim, which needs blocks of {FEWEST_BLOCK_TOKENS} tokens. Raise block_size."
+                )
+            if self.corpus.tokenizer.fim_markers is None:
+                raise UserError(f"Source {name} has fim, and the run's tokenizer has no markers for it. Leave fim out.")
 
     def _position_after(self, stage: Stage, step: int) -> int:
         """In the stage's order of blocks."""

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 from pipeline.corpus.prepared import Corpus
-from pipeline.corpus.statistics import shown_block
 from pipeline.errors import UserError
 from pipeline.recipe import Recipe
 from pipeline.runs.branching import recorded_origin
@@ -67,9 +66,6 @@ def replay(run_dir: Path, step: int) -> Replay:
 
 
 def read_step(run_dir: Path, step: int) -> list[ShownBlock]:
-    recipe, corpus, sampler = replay(run_dir, step)
-    size, names = recipe.data.block_size, sampler.sources(step)
-    return [
-        {"source": names[source], "offset": offset, "text": shown_block(tokens, offset, size, corpus.tokenizer)}
-        for source, tokens, offset in sampler.blocks(step)
-    ]
+    sampler = replay(run_dir, step).sampler
+    blocks = zip(sampler.places(step), sampler.texts(step), strict=True)
+    return [{"source": source, "offset": offset, "text": text} for (source, offset), text in blocks]

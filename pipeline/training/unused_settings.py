@@ -19,6 +19,9 @@ def unused_settings(recipe: Recipe, timeline: Timeline, config: ModelConfig) -> 
         settings = getattr(recipe, section)
         if getattr(settings, name) not in (type(settings).model_fields[name].default, None, []):
             given[key] = reason
+    for name, source in zip(recipe.data.names, recipe.data.sources, strict=True):
+        if source.fim and name not in recipe.trained_sources:
+            given[f"data.sources.{name}.fim"] = "no step trains on that source, and validation is left to right"
     return given
 
 

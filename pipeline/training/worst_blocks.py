@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from pipeline.corpus.statistics import shown_block
 from pipeline.data.loader import Loader
 from pipeline.errors import UserError
 from pipeline.evaluation.predictor import Predictor
@@ -32,17 +31,16 @@ class ScoredBlock:
 
 def worst_blocks(run_dir: Path, step: int, count: int) -> tuple[list[ScoredBlock], float]:
     """Highest loss first, and the median loss of all the step's blocks."""
-    run, (recipe, corpus, sampler) = RunFolder(run_dir), replay(run_dir, step)
+    run, (recipe, _, sampler) = RunFolder(run_dir), replay(run_dir, step)
     # The step's own loss was that of the weights before it.
     nearest, predictor = _nearest_checkpoint(run, step - 1)
     size = recipe.data.block_size
     rows = next(sampler.batches(Loader(size, 1, Processes(), torch.device("cpu")), step, step))
     losses = torch.tensor([summed_loss(predictor, row) / max(1, int((row.labels != IGNORED).sum())) for row in rows])
-    places, names, blocks = sampler.blocks(step), sampler.sources(step), []
+    places, texts, blocks = sampler.places(step), sampler.texts(step), []
     for index in losses.argsort(descending=True, stable=True)[:count].tolist():
-        source, tokens, offset = places[index]
-        text = shown_block(tokens, offset, size, corpus.tokenizer)
-        blocks.append(ScoredBlock(names[source], offset, text, float(losses[index]), nearest))
+        source, offset = places[index]
+        blocks.append(ScoredBlock(source, offset, texts[index], float(losses[index]), nearest))
     return blocks, float(losses.median())
 
 

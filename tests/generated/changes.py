@@ -39,7 +39,7 @@ def deciding_keys():
             elif section.mark(name) >= Decides.INDIRECTLY:
                 yield prefix + name
 
-    of_a_source = {"data.sources.N.exclude", "data.sources.N.max_tokens"}
+    of_a_source = {"data.sources.N.exclude", "data.sources.N.fim", "data.sources.N.max_tokens"}
     return {*keys_below(Recipe, ""), *of_a_source, *keys_below(StageSettings, "stages.N.")}
 
 
@@ -107,6 +107,12 @@ def _exclude(recipe):
 def _max_tokens(recipe):
     for number in _always_read(recipe):
         return Change({f"data.sources.{number}.max_tokens": 250})
+    return None
+
+
+def _fim(recipe):
+    for number in _always_read(recipe):
+        return Change({f"data.sources.{number}.fim": 0.9}, given={f"data.sources.{number}.fim": 0.1})
     return None
 
 
@@ -252,6 +258,7 @@ def _grow(recipe):
 CHANGES = {key: _other_value(key, *values) for key, values in _OTHER_VALUES.items()} | {
     "data.sources": _other_text,
     "data.sources.N.exclude": _exclude,
+    "data.sources.N.fim": _fim,
     "data.sources.N.max_tokens": _max_tokens,
     "data.block_size": _first_block_size,
     "data.chat_template": _chat_template,

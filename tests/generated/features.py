@@ -450,6 +450,17 @@ def init_from(case, random):
     del recipe["data"]["tokenizer"]
 
 
+@feature(chance=0.25)
+def fim(case, random):
+    """A parent may have another share. One that is continued may have none, and so no markers either."""
+    name = random.choice(_sources_of_documents(case))["name"]
+    shares = [(case.recipe, random.choice([0.5, 1]))]
+    if case.parent:
+        shares.append((case.parent, random.choice([0.5, 1] if case.branch_step else [0, 0.5])))
+    for recipe, share in shares:
+        next(source for source in recipe["data"]["sources"] if source["name"] == name)["fim"] = share
+
+
 @feature(chance=0.2)
 def rollback(case, random):
     """A callback ruins the weights: early in a stage or once its noise is known, and near its end or not."""

@@ -21,7 +21,7 @@ from tests.generated.case import Case
 from tests.generated.changes import CHANGES
 from tests.generated.launches import AccelerateLaunch, ThisProcess
 from tests.generated.plugins import penalty
-from tests.generated.reading import SourceReading
+from tests.generated.reading import RearrangedReading, SourceReading
 from tests.generated.reference import load_stock_model, recorded_batches, stock_scores
 from tests.generated.text import NaiveCorpus
 from tests.runs_for_tests import curve, events, metrics
@@ -66,8 +66,12 @@ class Trial:
 
     @cached_property
     def readings(self):
-        names = [source["name"] for source in self.case.recipe["data"]["sources"]]
-        return [SourceReading(name, self.case, self.corpus, self.distinct_batches) for name in names]
+        return [
+            RearrangedReading(source["name"], self.corpus, self.distinct_batches)
+            if source.get("fim")
+            else SourceReading(source["name"], self.case, self.corpus, self.distinct_batches)
+            for source in self.case.recipe["data"]["sources"]
+        ]
 
 
 # The tokens that are read

@@ -1,5 +1,6 @@
 """Where in its source's naive text each block is, and what the manual says of the order in which they are read."""
 
+import re
 from collections import Counter
 from itertools import count, groupby
 
@@ -147,6 +148,34 @@ class SourceReading:
         is_whole = part.inputs[0] == part.labels[-1] == start
         is_long = any(searchable(part.inputs) in document for document in long)
         assert is_whole or is_long, f"A document that fits a block is cut: {self._corpus.show(part)}"
+
+
+class RearrangedReading:
+    """The same for a source that has `fim`. Only its text is checked, since the markers push tokens off its blocks."""
+
+    _PARTS = re.compile(r"<\|fim_prefix\|>(.*)<\|fim_suffix\|>(.*)<\|fim_middle\|>(.*)")
+
+    def __init__(self, name, corpus, batches):
+        self._corpus = corpus
+        self._blocks = [block for batch in batches for block in batch.blocks if block.source == name]
+
+    def check_text(self):
+        decode = self._corpus.tokenizer.decode
+        for step, name, row in self._blocks:
+            stream = decode(self._corpus.selected(name, step).stream)
+            last = [] if row.labels[-1] == NO_LABEL else row.labels[-1:]
+            *ended, unended = decode([token for token in row.inputs + last if token]).split("<|endoftext|>")
+            assert "<|fim_" not in unended, f"Step {step} has a middle without an end: {self._corpus.show(row)}"
+            for text in (*ended, unended):
+                parts = self._PARTS.fullmatch(text)
+                restored = parts[1] + parts[3] + parts[2] if parts else text
+                assert restored in stream, f"Step {step} read {text!r}, which {name} doesn't train on"
+
+    def check_turns(self):
+        pass
+
+    def check_cuts(self):
+        pass
 
 
 def _without_padding(row):

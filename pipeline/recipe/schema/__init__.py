@@ -110,6 +110,15 @@ class Recipe(Settings):
             raise ValueError("eval.target_loss is a validation loss, and data.validation is 0. Hold some data out")
         return self
 
+    @model_validator(mode="after")
+    def _fim_is_for_training(self) -> Self:
+        data = self.data
+        others = {"data.validation": data.validation_sources, "data.decontaminate": data.decontaminate or []}
+        for key, sources in (others | {"eval.sets": self.eval.sets}).items():
+            if any(source.fim for source in sources):
+                raise ValueError(f"{key} has fim, and only training text is rearranged. Leave it out there")
+        return self
+
     @property
     def batch_blocks(self) -> int:
         return self.train.batch_tokens // self.data.block_size

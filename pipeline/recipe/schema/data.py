@@ -74,7 +74,7 @@ class Source(Settings):
     skip_bad_rows: bool | None = None
     """Overrides `data.skip_bad_rows` for this source."""
     fim: Share = 0.0
-    """The share of its documents that are rearranged for fill-in-the-middle, such as 0.5."""
+    """The share of its documents that are rearranged for [fill-in-the-middle](reference/code.md), such as 0.5."""
 
     @field_validator("max_tokens", mode="wrap")
     @classmethod
