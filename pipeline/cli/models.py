@@ -83,7 +83,7 @@ def evaluate(
     format: Annotated[str | None, typer.Option(help="What the files are, if not what their extensions say.")] = None,
     records: Annotated[str | None, typer.Option(help="Where in a JSON object the list of records is.")] = None,
     separator: Annotated[str | None, typer.Option(help="In plain text, what lies between documents.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="With --format tokens, a raw file's type, such as uint32.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="The type of a raw file of ids. By default uint16.")] = None,
     skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="Leave out rows that are broken.")] = False,
     as_json: AsJson = False,
 ) -> None:

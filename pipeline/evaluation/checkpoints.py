@@ -12,6 +12,7 @@ from pipeline.evaluation.inputs import check_counts, load_together
 from pipeline.evaluation.metrics import Scores
 from pipeline.evaluation.perplexity import Text, documents_in, refuse_options_for_files
 from pipeline.evaluation.tasks import TaskScorer, read_tasks
+from pipeline.evaluation.token_files import format_of
 from pipeline.evaluation.validation_sets import RunSets
 from pipeline.filesystem.atomic import write_text
 from pipeline.filesystem.locks import lease
@@ -47,6 +48,7 @@ def evaluate_each(
     check_counts(block_size=block_size, stride=stride)
     if not files:
         refuse_options_for_files(stride, reading)
+    reading["format"] = format_of(files, reading.get("format"))
     models = list(_checkpoints(model)) if all_checkpoints else [model]
     groups = [list(files)]
     if per_file and files:

@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy
 from pipeline.errors import UserError
 from pipeline.evaluation.inputs import Model, check_counts, context_size, load_together, not_finite
 from pipeline.evaluation.predictor import Predictor, batches
-from pipeline.evaluation.token_files import StoredIds, read_ids
+from pipeline.evaluation.token_files import StoredIds, format_of, read_ids
 from pipeline.evaluation.validation_sets import RunEvaluation, RunSets, run_of
 from pipeline.evaluation.windows import Sliding, Window
 from pipeline.ingest.coverage import Coverage
@@ -86,7 +86,7 @@ def evaluate(
         "encoding": encoding,
         "delimiter": delimiter,
         "skip_bad_rows": skip_bad_rows,
-        "format": format,
+        "format": format_of(files or (), format),
         "records": records,
         "separator": separator,
         "dtype": dtype,
@@ -191,6 +191,8 @@ def _tokenized(documents: Iterator[str | StoredIds], tokenizer: Tokenizer) -> It
 
 def documents_in(**settings: object) -> Iterator[str | StoredIds]:
     """Reads the first document at once, so that a wrong path or field is reported before a model is downloaded."""
+    if settings.get("dtype") and settings.get("format") != "tokens":
+        raise UserError("--dtype is for files of ids. Add --format tokens, or leave it out.")
     try:
         source = Source.model_validate(settings)
     except ValidationError as error:

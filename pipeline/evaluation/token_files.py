@@ -1,6 +1,7 @@
 """Files of token ids, as documents to score."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,13 @@ class StoredIds(NamedTuple):
         for start, stop in zip([0, *(bounds + 1)], [*bounds, len(ids)], strict=True):
             if start < stop:
                 yield ids[start:stop]
+
+
+def format_of(files: str | Path | Sequence[str | Path], given: str | None) -> str | None:
+    """`tokens` if none is `given` and the files' names say so."""
+    names = [files] if isinstance(files, str | Path) else files
+    are_ids = bool(names) and all(str(name).endswith((".bin", ".npy")) for name in names)
+    return "tokens" if are_ids and not given else given
 
 
 def read_ids(source: Source) -> Iterator[StoredIds]:

@@ -43,8 +43,12 @@ def test_files_of_tokens_score_as_their_text_does(byte_model):
     np.save("starts.npy", [token for row in rows for token in [256, *row]])
     Path("rows.jsonl").write_text("\n".join(json.dumps({"input_ids": row}) for row in rows))
     expected = asdict(evaluate(byte_model, "texts.jsonl"))
-    for file, options in {"ends.bin": {"dtype": "uint32"}, "starts.npy": {}, "rows.jsonl": {}}.items():
-        assert asdict(evaluate(byte_model, file, format="tokens", **options)) == expected
+    for file, options in {
+        "ends.bin": {"dtype": "uint32"},
+        "starts.npy": {},
+        "rows.jsonl": {"format": "tokens"},
+    }.items():
+        assert asdict(evaluate(byte_model, file, **options)) == expected
 
 
 @pytest.mark.parametrize(
