@@ -18,7 +18,8 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 def needed_by(recipe: Recipe) -> str | None:
     """`model.init_from`, unless the run has a checkpoint or a parent, and so will never read it."""
     has_weights = saved_steps(RunFolder(Path(recipe.run_dir))) or recipe.train.branch_from
-    return None if has_weights else recipe.model.init_from
+    is_local_folder = recipe.model.config_from  # With that, `init_from` can only be a folder of weights.
+    return None if has_weights or is_local_folder else recipe.model.init_from
 
 
 def is_on_disk(name: str) -> bool:

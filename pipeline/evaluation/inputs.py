@@ -9,6 +9,7 @@ from pipeline.errors import UserError
 from pipeline.model.loading import LoadedModel, load_model
 from pipeline.model.location import trained_context
 from pipeline.model.matmul import speed_up
+from pipeline.model.rotary import sets_of_type
 from pipeline.runs.checkpoints.finding import CheckpointGone
 from pipeline.runtime.devices import from_every_process
 
@@ -53,7 +54,8 @@ def context_size(loaded: LoadedModel, wanted: int | None = None) -> int:
     limit: int | None = getattr(loaded.model.config.get_text_config(), "max_position_embeddings", None)
     if wanted is None:
         return trained_context(loaded.model.config) or _CONTEXT_OF_UNLIMITED_MODELS
-    if limit and wanted > limit:
+    is_dynamic = sets_of_type(getattr(loaded.model.config, "rope_parameters", None), "dynamic")  # it has no limit
+    if limit and wanted > limit and not is_dynamic:
         raise UserError(f"--block-size is {wanted}, but {loaded.description} takes at most {limit} tokens. Lower it.")
     return wanted
 

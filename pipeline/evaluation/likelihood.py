@@ -5,6 +5,7 @@ A row is a prefix tree, laid out depth first: a question's choices, or questions
 the stock model scores them all, with no cache. A model that would not obey that gets a row for each continuation.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, takewhile
@@ -84,10 +85,13 @@ class Likelihoods:
         tree_tokens: float,
         pass_tokens: int,
         share: Processes,
+        unscaled_tokens: float = math.inf,
     ) -> None:
-        """No row that branches is longer than `tree_tokens`."""
+        """No row that branches is longer than `tree_tokens`. A text longer than `unscaled_tokens` shares no row."""
         self._count = len(requests)
-        rows = sorted(_rows(requests, context_tokens, tree_tokens), key=lambda row: len(row.tokens), reverse=True)
+        rows = sorted(
+            _rows(requests, context_tokens, tree_tokens, unscaled_tokens), key=lambda row: len(row.tokens), reverse=True
+        )
         every = [
             batch
             for _, alike in groupby(rows, lambda row: len(row.tokens) > tree_tokens)  # these must get no mask
@@ -119,6 +123,8 @@ def _scores(predictor: Predictor, one: _Pass, most_places: int) -> Tensor:
         index = torch.arange(tokens.shape[1], device=predictor.device)
         sees = (index <= index[:, None]) & (index[:, None] < ends[:, None, None, :])
         inputs |= {"position_ids": positions, "attention_mask": as_mask(sees)}
+    elif tokens.shape[1] > predictor.unscaled_tokens:
+        inputs["position_ids"] = positions
     targets, done = one.targets.to(predictor.device, torch.long), 0
     scores = torch.empty(targets.shape[1], 2, device=predictor.device)
     for logits in predictor.logits(inputs, one.places, most_places):
@@ -130,10 +136,17 @@ def _scores(predictor: Predictor, one: _Pass, most_places: int) -> Tensor:
     return scores
 
 
-def _rows(requests: Sequence[LikelihoodRequest], context_tokens: int, tree_tokens: float) -> Iterator[_PackedRow]:
+def _rows(
+    requests: Sequence[LikelihoodRequest], context_tokens: int, tree_tokens: float, unscaled_tokens: float
+) -> Iterator[_PackedRow]:
     windows = [(*window, n) for n, request in enumerate(requests) for window in _windows(request, context_tokens)]
     row, room = _PackedRow(), 0.0
     for inputs, targets, number in sorted(windows):
+        if len(inputs) > unscaled_tokens:  # Even its first tokens' states depend on its length.
+            alone = _PackedRow()
+            alone.add(inputs, 0, targets, number)
+            yield alone
+            continue
         shared = row.shared_with(inputs)
         new = len(inputs) - shared
         length = len(row.tokens) + new

@@ -18,6 +18,8 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from pipeline.evaluation.windows import Window
 from pipeline.model.matmul import linear
+from pipeline.model.rotary import sets_of_type
+from pipeline.model.rotary_by_length import unscaled_tokens
 
 # A CPU is fastest while activations stay in its caches, and above 32 MiB glibc would fetch fresh pages for every slice.
 # An accelerator needs more to be kept busy.
@@ -37,6 +39,8 @@ class Predictor:
         self.config = model.config.get_text_config()
         self.generation = model.generation_config
         self.pass_tokens = _PASS_TOKENS_ON_CPU if self.device.type == "cpu" else _PASS_TOKENS_ON_ACCELERATOR
+        self.unscaled_tokens = unscaled_tokens(self.config)
+        """A longer text has other rotary frequencies, so the model must be told where each ends by `position_ids`."""
         self._one_token = {"input_ids": torch.zeros((1, 1), dtype=torch.long)}
 
     def logits(self, inputs: dict[str, Tensor], places: Tensor, most_places: int = 0) -> Iterator[Tensor]:
@@ -69,7 +73,11 @@ class Predictor:
         for row, window in zip(scored, windows, strict=True):
             row[len(window.tokens) - 1 - window.scored : len(window.tokens) - 1] = True
         targets = tokens[:, 1:][scored].to(self.device)
-        for logits in self.logits({"input_ids": tokens[:, :-1]}, scored.flatten().nonzero()[:, 0]):
+        inputs = {"input_ids": tokens[:, :-1]}
+        if scored.shape[1] > self.unscaled_tokens:
+            positions = [torch.arange(len(window.tokens) - 1) for window in windows]
+            inputs["position_ids"] = pad_sequence(positions, batch_first=True)
+        for logits in self.logits(inputs, scored.flatten().nonzero()[:, 0]):
             yield logits, targets[: len(logits)]
             targets = targets[len(logits) :]
 
@@ -82,7 +90,10 @@ class Predictor:
         """
         ids = pad_sequence([torch.tensor(row) for row in prompts], True, padding_value=-1, padding_side="left")
         is_padded, past = bool((ids < 0).any()), dict[str, Cache]()
+        switches_frequencies = bool(sets_of_type(getattr(self.config, "rope_parameters", None), "longrope"))
         while True:
+            if switches_frequencies and ((ids >= 0).sum(dim=1) == self.unscaled_tokens + 1).any():
+                past = {}  # Its keys have the short text's frequencies.
             if ids.shape[1] > context_tokens:  # every token moves to a new position, so nothing in the cache holds
                 ids, past = ids[:, -context_tokens:], {}
             new = slice(-1 if past else 0, None)  # a model that gives no cache reads everything again

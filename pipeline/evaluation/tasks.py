@@ -92,7 +92,7 @@ class TaskScorer:
             parts = [part for parts in self._parts for part in parts]
             tree_tokens = predictor.window_tokens if masks else 0
             self._layouts[masks] = Likelihoods(
-                parts, self.block_size, tree_tokens, predictor.pass_tokens, self._processes
+                parts, self.block_size, tree_tokens, predictor.pass_tokens, self._processes, predictor.unscaled_tokens
             )
         weight = 0.1 if self._generations else 1.0  # of the progress: writing takes far longer
         totals = self._layouts[masks].run(predictor, lambda done: on_progress(weight * done))

@@ -51,13 +51,18 @@ def can_be_carried_over(data: DataSettings, record: Mapping[str, Any], cache: Ca
 
 def released_record_of_sweep(run_dir: Path) -> dict[str, Any] | None:
     """The corpus record of another run of the same sweep or ladder, if that is in an earlier format."""
-    is_in_sweep = run_dir.parent.name == "runs" and re.fullmatch(r"(.*,)?seed=\d+", run_dir.name)
-    others = sorted(path for path in run_dir.parent.glob("*seed=*/run.json") if path.parent != run_dir)
-    for path in others[:1] if is_in_sweep else ():
+    for path in other_records_of_sweep(run_dir)[:1]:
         with suppress(OSError, ValueError, KeyError, TypeError):
             record = json.loads(path.read_bytes())["corpus"]
             return dict(record) if record["format"] < FORMAT else None
     return None
+
+
+def other_records_of_sweep(run_dir: Path) -> list[Path]:
+    """The run.json of each other run of the same sweep or ladder."""
+    if not (run_dir.parent.name == "runs" and re.fullmatch(r"(.*,)?seed=\d+", run_dir.name)):
+        return []
+    return sorted(path for path in run_dir.parent.glob("*seed=*/run.json") if path.parent != run_dir)
 
 
 def _trained_streams(run_record: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -17,3 +17,9 @@ def ignored_rotary_keys(config: Mapping[str, Any]) -> list[str]:
     rope = config.get("rope_parameters") or {}
     has_layer_types = any(isinstance(value, dict) for value in rope.values())
     return [key for key, value in rope.items() if has_layer_types and not isinstance(value, dict | None)]
+
+
+def dropouts_that_stay_off(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> list[str]:
+    """The keys that today's `identity` leaves to `model.init_from`, and that the same recipe once set to 0."""
+    keys = ("model.resid_pdrop", "model.embd_pdrop", "model.attn_pdrop") if stored.get("model.init_from") else ()
+    return [key for key in keys if stored.get(key) == 0 and identity.get(key, 0) is None]

@@ -21,7 +21,9 @@ from pipeline.model.families import EXPERT_WIDTHS, STOCK_TYPES, WINDOWS, Family,
 from pipeline.model.introspection import layer_kinds
 from pipeline.model.location import locate, reporting_failures
 from pipeline.model.roles import Role, roles
+from pipeline.model.rotary_by_length import BY_DOCUMENT
 from pipeline.model.shape import Shape, measure
+from pipeline.model.text_model import text_config
 from pipeline.recipe import ModelSettings
 from pipeline.recipe.schema.model import CONFIG_KEYS, SHAPE_KEYS, TUNED_FAMILIES
 from pipeline.recipe.schema.stages import merged
@@ -179,22 +181,32 @@ def build_config(
     if is_from_run and not _base_is_as_given(settings, config):
         given.pop("rope_theta", None)
     if inherited:
-        config = _continued(config, settings, given, block_size, vocab_size, is_from_run)
+        config = _continued(config, settings, own, given, block_size, vocab_size, is_from_run)
     else:
         config = _new(config, given, block_size, vocab_size, start_id)
     config = _with_own_keys(config, settings, own, given, has_weights=bool(inherited))
 
     activation = config.settings.get("activation_function")
-    if activation == "gelu_new":
+    if activation == "gelu_new" and not inherited:
         config = config.changed(activation_function=_canonical(activation))
     if "activation_function" in given and activation not in ACT2FN:
         raise UserError(f"model.activation_function {activation!r} is not one of {', '.join(ACT2FN)}.")
     positions, rows = config.settings.get("n_positions") or 0, config.settings.get("vocab_size", vocab_size)
-    if 0 < positions < block_size:
+    if 0 < positions < block_size and not _is_dynamic(config):
         raise UserError(f"model.config leaves {positions} positions, and data.block_size is {block_size}.")
     if not inherited and rows < vocab_size:
         raise UserError(f"model.vocab_size is {rows}, but the tokenizer has {vocab_size} tokens. Leave it out.")
+    if not is_from_run and rotary.sets_of_type(config.rotary_settings[0], "dynamic", "longrope"):
+        config = config.with_values(**{BY_DOCUMENT: True})
     return config
+
+
+def _is_dynamic(config: ModelConfig, changes: Any = None) -> bool:
+    """With these `changes` to its rotary settings. Its `n_positions` is then where scaling begins, and is no limit."""
+    rope, layer_types = config.rotary_settings
+    if isinstance(changes, dict):
+        rope = rotary.with_changes(rope, changes, layer_types)
+    return bool(rotary.sets_of_type(rope, "dynamic"))
 
 
 def _base_is_as_given(settings: ModelSettings, stored: ModelConfig) -> bool:
@@ -246,10 +258,25 @@ def _with_own_keys(
     return config
 
 
+def config_of_bare_weights(settings: ModelSettings) -> Any:
+    """For a `model.init_from` that has none: `model.config_from`'s, changed by the recipe's keys.
+
+    What the recipe grows, and its rotary settings, are changes to that model, and are made later.
+    """
+    base = _published(str(settings.config_from))
+    family = _family(settings, base, is_from_run=False)
+    config = ModelConfig(family, {name: value for name, value in base.items() if name != "model_type"})
+    check_own_keys(settings.config, family, known=config.values.keys())
+    grown = ("vocab_size", "n_positions", "rope_theta") if settings.grow else ()
+    config = config.changed(**{key: value for key, value in _shared_keys(settings, family).items() if key not in grown})
+    own = {name: value for name, value in settings.config.items() if name != "rope_parameters"}
+    return config.with_own_keys(own).to_transformers()
+
+
 def _published(name: str) -> dict[str, Any]:
     with reporting_failures(name):
         config = AutoConfig.from_pretrained(name if name.endswith(".json") else locate(name, verify=False).config)
-    values: dict[str, Any] = config.get_text_config().to_dict()
+    values: dict[str, Any] = text_config(config).get_text_config().to_dict()
     # What describes that model's files, tokenizer or training, and so is not true of ours.
     stale = ("quantization_config", "auto_map", "_name_or_path", "clm_pipeline", "documents_start_with_eos")
     return {name: value for name, value in values.items() if not name.startswith(stale)}
@@ -263,7 +290,7 @@ def _family(settings: ModelSettings, base: Mapping[str, Any], is_from_run: bool)
         family = find_family(named)
     if kind and kind != family.model_type:
         if named is None:
-            raise UserError(f"model.init_from: a {kind} is more than a language model, and the rest would be lost.")
+            raise UserError(f"model.init_from: transformers can't train the language model of a {kind} by itself.")
         raise _contradiction(settings, "architecture", kind)
     return family
 
@@ -319,16 +346,23 @@ def _with_proportions(config: ModelConfig, given: Mapping[str, Any]) -> ModelCon
 def _continued(
     config: ModelConfig,
     settings: ModelSettings,
+    own: Mapping[str, Any],
     given: Mapping[str, Any],
     block_size: int,
     vocab_size: int,
     is_from_run: bool,
 ) -> ModelConfig:
     """For inherited weights, whose shape the recipe may only repeat, or grow."""
+    has, is_dynamic = config.settings, _is_dynamic(config, own.get("rope_parameters"))
+    if is_dynamic and given.get("n_positions", has["n_positions"]) != has["n_positions"]:
+        raise UserError(
+            f"Dynamic rotary scaling begins after the model's {has['n_positions']} positions, so a model.n_positions "
+            f"of {given['n_positions']} would undo it. Leave that out: longer blocks don't need it."
+        )
     if settings.grow:
-        has = config.settings
         grown = {"vocab_size": max(has["vocab_size"], settings.vocab_size or vocab_size)}
-        grown["n_positions"] = max(has.get("n_positions") or 0, settings.n_positions or block_size)
+        wanted = 0 if is_dynamic else settings.n_positions or block_size
+        grown["n_positions"] = max(has.get("n_positions") or 0, wanted)
         if settings.rope_theta and not is_from_run:  # the usual way to make room for a longer context
             grown["rope_theta"] = settings.rope_theta
         config = config.changed(**grown)
@@ -338,7 +372,7 @@ def _continued(
         if _canonical(given[key]) != _canonical(config.settings[key]):
             raise _contradiction(settings, key, config.settings[key])
     positions = config.settings.get("n_positions") or block_size
-    if block_size > positions:
+    if block_size > positions and not is_dynamic:
         raise UserError(
             f"data.block_size {block_size} is more than the {positions} positions of "
             f"{settings.init_from or 'the model'}. Lower it, or set model.grow=true."

@@ -8,12 +8,13 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from pipeline.migrations.run_folders import BUFFERS
 from pipeline.model.families import STOCK_TYPES
+from pipeline.model.text_model import without_draft_head
 
 
 def config_json(model: Any, folder: Path) -> dict[str, Any]:
     """The code of a user's own model is copied to `folder`."""
     config = model.config
-    values: dict[str, Any] = config.to_diff_dict()
+    values = without_draft_head(config.to_diff_dict(), model)
     values.pop(BUFFERS, None)
     # Version 5 renamed some families' counts of experts, and keeps the names that 4 reads as aliases.
     values |= {old: values[new] for old, new in config.attribute_map.items() if "expert" in old and new in values}

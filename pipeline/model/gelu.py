@@ -10,15 +10,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers.activations import GELUTanh
+from transformers.activations import GELUTanh, NewGELUActivation
 
 _A = 2 * math.sqrt(2 / math.pi)
 _B = 0.044715 * _A
 
 
 def speed_up(model: torch.nn.Module) -> None:
+    """A published GPT-2's `gelu_new` is the same function too. On a GPU it becomes one kernel, in place of eight."""
     for name, module in list(model.named_modules()):
-        if type(module) is GELUTanh:
+        if type(module) in (GELUTanh, NewGELUActivation):
             model.set_submodule(name, _GELU().train(module.training))
 
 

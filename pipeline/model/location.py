@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 
 from pipeline.errors import UserError
 from pipeline.migrations.run_folders import trained_context_in
+from pipeline.model.plain_weights import refuse_other_contents, weight_files
 from pipeline.runs.checkpoints.finding import find_checkpoint, split_name
 from pipeline.runs.checkpoints.format import MANIFEST, Checkpoint, saved_steps
 from pipeline.runs.folder import RunFolder
@@ -104,7 +105,13 @@ def locate(name: str | Path, verify: bool = True) -> ModelLocation:
         description = f"{name} at step {step}" if is_run else str(name)
         return ModelLocation(str(run.setup), description, checkpoint, run.config_file_at(step))
     if path.exists():
+        refuse_other_contents(path)
         if not (path / "config.json").is_file():
+            if weight_files(path):
+                raise UserError(
+                    f"{name} has weights, but no config.json. Put the model's there or, to train it, name that config "
+                    "as model.config_from."
+                )
             raise UserError(f"{name} is neither a run folder nor a model folder: it has no run.json or config.json.")
         return ModelLocation(str(path), str(name))
     if path.is_absolute() or len(path.parts) > 2 or str(name).startswith(".") or path.parts[:1] == ("runs",):

@@ -47,6 +47,12 @@ def base_of(rope: Any) -> float | None:
     return base
 
 
+def sets_of_type(rope: Any, *rope_types: str) -> list[dict[str, Any]]:
+    """Those of its sets, or its only one, that have any of these `rope_type`s."""
+    sets = map(flat_keys, by_layer_type(rope).values() or [rope])
+    return [keys for keys in sets if keys.get("rope_type") in rope_types]
+
+
 def with_changes(rope: Mapping[str, Any], changes: Mapping[str, Any], layer_types: Collection[str]) -> dict[str, Any]:
     """`rope` is a config's, and `layer_types` are those that its model has.
 

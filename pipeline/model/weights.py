@@ -15,6 +15,7 @@ from pipeline.data.permutation import stable_seed
 from pipeline.errors import UserError
 from pipeline.migrations.run_folders import BUFFERS
 from pipeline.model.config import ModelConfig
+from pipeline.model.rotary_by_length import BY_DOCUMENT, scale_each_document
 from pipeline.recipe.schema.model import TUNED_FAMILIES
 
 Weights = Callable[[str], torch.Tensor]
@@ -42,6 +43,8 @@ def empty_model(config: Any, constructed: dict[torch.Tensor, torch.Tensor] | Non
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.tie_weights()
     train_every_token(model)
+    if getattr(config, BY_DOCUMENT, False):
+        scale_each_document(model)
     load_buffers(model, {name: torch.tensor(values) for name, values in getattr(config, BUFFERS, {}).items()})
     return model
 

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
+from transformers import AutoConfig
 
-from pipeline.model.config import ModelConfig, build_config
+from pipeline.model.config import ModelConfig, build_config, config_of_bare_weights
+from pipeline.model.loading import has_bare_weights
 from pipeline.model.location import locate, reporting_failures
-from pipeline.recipe import Recipe
+from pipeline.model.text_model import text_config
+from pipeline.recipe import ModelSettings, Recipe
 from pipeline.tokenization.cache import named_tokenizer
 
 _GPT2_VOCABULARY = 50257
@@ -28,7 +31,7 @@ def planned_config(
     `inherited` is that of `init_from`, if it is at hand, or with `is_from_run` the one that a run has stored.
     """
     model, data, tokenizer, assumed = recipe.model, recipe.data, recipe.data.tokenizer, []
-    inherited = inherited or config_on_disk(model.init_from)
+    inherited = inherited or config_on_disk(model)
     if model.init_from and not inherited:
         assumed.append(f"The shape is the recipe's, since {model.init_from} would have to be downloaded.")
         if not model.architecture:  # whose keys these are
@@ -50,14 +53,20 @@ def planned_config(
     return build_config(model, recipe.data.block_size, vocabulary, 0, inherited, is_from_run), assumed
 
 
-def config_on_disk(name: str | None) -> dict[str, Any] | None:
-    """None for a model that would have to be downloaded."""
+def config_on_disk(model: ModelSettings) -> dict[str, Any] | None:
+    """That of `model.init_from`'s language model. None if it would have to be downloaded."""
+    name = model.init_from
     if name is None:
         return None
+    if has_bare_weights(model):
+        return dict(config_of_bare_weights(model).to_dict())
     location = locate(name, verify=False)
     folder = location.files
     with reporting_failures(name):
         if location.checkpoint:
             return json.loads(Path(location.config).read_bytes())
         path = Path(folder, "config.json") if Path(folder).is_dir() else try_to_load_from_cache(name, "config.json")
-        return json.loads(Path(path).read_bytes()) if isinstance(path, str | Path) else None
+        values = json.loads(Path(path).read_bytes()) if isinstance(path, str | Path) else None
+        if values and ("text_config" in values or "vision_config" in values):
+            return dict(text_config(AutoConfig.from_pretrained(str(path), trust_remote_code=False)).to_dict())
+        return values

@@ -8,12 +8,14 @@ from pathlib import Path
 from pipeline.errors import UserError
 from pipeline.filesystem.links import is_broken_link
 from pipeline.listing.files import would_match
+from pipeline.migrations.corpora import other_records_of_sweep
+from pipeline.migrations.model_configs import dropouts_that_stay_off
 from pipeline.recipe import Recipe
 from pipeline.runs.branching import Origin, find_origin, kept_by_a_branch, recorded_origin
 from pipeline.runs.checkpoints.format import saved_steps
 from pipeline.runs.epochs import with_recorded_length
 from pipeline.runs.folder import RunFolder, read_side_file
-from pipeline.runs.identity import changes, ended_at, sources_read, steps_taken
+from pipeline.runs.identity import changes, ended_at, settings_identity, sources_read, steps_taken
 from pipeline.runs.model_files import damage_to_model
 from pipeline.runs.records import Identity
 from pipeline.runs.stages import keeping_its_schedule
@@ -23,12 +25,24 @@ def admit(recipe: Recipe) -> tuple[Recipe, Origin]:
     """The recipe as its run will follow it, and where that run starts from."""
     run = RunFolder(Path(recipe.run_dir))
     refuse_other_files(run)
+    recipe = _keeping_its_dropout(recipe, run)
     origin, recipe = find_origin(recipe), keeping_its_schedule(with_recorded_length(recipe))
     identity = origin.identity(recipe)
     refuse_another_run(run, identity)
     _refuse_starting_again(run, identity["train.steps"])
     _refuse_reading_own_files(run, recipe)
     return recipe, origin
+
+
+def _keeping_its_dropout(recipe: Recipe, run: RunFolder) -> Recipe:
+    """A continued model once lost its dropout. A run, or a sweep, that began in that way goes on so."""
+    if not recipe.model.init_from:
+        return recipe
+    others = [] if "pdrop" in run.path.name else [RunFolder(path.parent) for path in other_records_of_sweep(run.path)]
+    begun = next((each for each in (run, *others) if each.has_progress), None)
+    keys = dropouts_that_stay_off(begun.read_identity(), settings_identity(recipe)) if begun else []
+    model = recipe.model.model_copy(update={key.removeprefix("model."): 0.0 for key in keys})
+    return recipe.model_copy(update={"model": model})
 
 
 def refuse_other_files(run: RunFolder) -> None:

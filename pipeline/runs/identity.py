@@ -6,6 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from pipeline.migrations.identities import can_be_compared, with_old_values
+from pipeline.migrations.model_configs import dropouts_that_stay_off
 from pipeline.recipe import Decides, Recipe, Source, Stage
 from pipeline.recipe.schema.model import CONFIG_KEYS
 from pipeline.runs.checkpoints.format import saved_steps
@@ -61,6 +62,7 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any], taken: int | None = 
     if new.get("train.epochs"):  # Its steps follow from those, the batch and the corpus, and may not be known yet.
         new = {key: value for key, value in new.items() if key != "train.steps"}
     new = {key: value for key, value in new.items() if can_be_compared(key, old)}
+    new |= dict.fromkeys(dropouts_that_stay_off(old, new), 0.0)
     old = with_old_values(old)
     words = {
         "data.tokenizer": "data.tokenizer gives other tokens",

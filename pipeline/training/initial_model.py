@@ -6,7 +6,6 @@ Continuing a model for no steps gives that model back.
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from pipeline.errors import UserError
 from pipeline.model.config import ModelConfig, build_config
 from pipeline.model.end_tokens import as_ids, document_end_id
 from pipeline.model.families import STOCK_TYPES, find_family
-from pipeline.model.loading import read_model
+from pipeline.model.loading import has_bare_weights, published_config, read_pretrained
 from pipeline.model.local_attention import with_local_attention
 from pipeline.model.location import (
     OWN_FAMILY,
@@ -27,10 +26,11 @@ from pipeline.model.location import (
     trained_context,
 )
 from pipeline.model.probe import check_model
+from pipeline.model.text_model import parts_left_out
 from pipeline.model.weights import Weights, checksum, empty_model, grown_weights, initial_weights, persistent_buffers
 from pipeline.optimizers.width import scaled_weights
 from pipeline.recipe import Recipe
-from pipeline.recipe.schema import tokenizer_of
+from pipeline.recipe.schema import lacks_tokenizer, tokenizer_of
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.model_files import has_whole_config
 from pipeline.runtime.devices import same_in_every_process
@@ -70,7 +70,10 @@ def read_inherited(recipe: Recipe, earlier: RunFolder | None) -> Inherited | Non
     if ":" in (recipe.model.architecture or ""):
         find_family(str(recipe.model.architecture))
     # Only the weights tell whether the config is true of them, and a refusal should come before the data is prepared.
-    model = read_model(locate(name))
+    model = read_pretrained(recipe.model)
+    parts = [] if has_bare_weights(recipe.model) else parts_left_out(published_config(locate(name, verify=False)))
+    if parts:
+        say(f"note: only the language model of {name} is trained and exported, without its {' or its '.join(parts)}.")
     config = {key: value for key, value in model.config.to_dict().items() if key not in _OF_ITS_FILES}
     _check_tokenizer(recipe, name, config)
     if recipe.data.chat_template or recipe.data.has_fim:  # whose few special tokens need no model.grow
@@ -133,7 +136,7 @@ def initial_state(recipe: Recipe, config: ModelConfig, tokenizer: Tokenizer) -> 
     if (name := recipe.model.init_from) is None:
         weights = scaled_weights(initial_weights(config, recipe.seed), config, recipe.optimizer.base_width)
         return InitialState(with_local_attention(weights, config) if recipe.model.init == "local" else weights, {})
-    pretrained = read_model(locate(name))
+    pretrained = read_pretrained(recipe.model)
     if not same_in_every_process(checksum(pretrained.parameters())):
         raise UserError(f"The processes read different weights from model.init_from {name}. Give all one copy.")
     own, rows = _own_tokenizer(recipe, name), len(pretrained.get_input_embeddings().weight)
@@ -145,8 +148,7 @@ def initial_state(recipe: Recipe, config: ModelConfig, tokenizer: Tokenizer) -> 
 def _own_tokenizer(recipe: Recipe, name: str) -> Tokenizer | None:
     """None for a folder without one, as the checkpoints of transformers' Trainer can be."""
     origin = tokenizer_of(name)
-    files = Path(origin)
-    if files.is_dir() and not (any(files.glob("tokenizer*")) or (files / "vocab.json").exists()):
+    if lacks_tokenizer(origin):
         return None
     return named_tokenizer(origin, recipe.data.cache_dir, recipe.data.start_token)
 

@@ -41,7 +41,7 @@ def check_as_train_does(recipe: Recipe, origin: Origin, earlier: RunFolder | Non
 def check_without_downloading(recipe: Recipe) -> None:
     """As much of that as needs no weights and no tokenizer from the Hub."""
     model = planned_model(recipe)
-    if recipe.model.init_from and not config_on_disk(recipe.model.init_from):
+    if recipe.model.init_from and not config_on_disk(recipe.model):
         return  # its config is only a guess
     check_model(recipe, model.config)
     _check_training_settings(recipe, model.config)

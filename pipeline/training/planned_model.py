@@ -43,7 +43,7 @@ def planned_model(recipe: Recipe) -> PlannedModel:
         return PlannedModel(config, stage_configs(recipe, config, stored), assumptions)
     config, assumptions = planned_config(recipe)
     config = with_all_positions(recipe, config)
-    is_guessed = recipe.model.init_from and not config_on_disk(recipe.model.init_from)
+    is_guessed = recipe.model.init_from and not config_on_disk(recipe.model)
     return PlannedModel(config, {} if is_guessed else stage_configs(recipe, config), assumptions)
 
 

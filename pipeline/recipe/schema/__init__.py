@@ -72,7 +72,8 @@ class Recipe(Settings):
                         values = merged(values, {section: {key: first[key]}})
         match values:
             case {"model": {"init_from": str() | Path() as name}, "data": dict(data)} if data.get("tokenizer") is None:
-                return values | {"data": data | {"tokenizer": tokenizer_of(str(name))}}
+                tokenizer = _tokenizer_for(str(name), values["model"].get("config_from"))
+                return values | {"data": data | {"tokenizer": tokenizer}}
         return values
 
     @model_validator(mode="after")
@@ -172,6 +173,19 @@ def tokenizer_of(model: str) -> str:
     runs = [path, Path(str(path).rpartition(":")[0] or path)]
     runs += [path.parent.parent] if path.parent.name == "checkpoints" else []
     return next((str(run / "setup") for run in runs if (run / "setup/tokenizer.json").is_file()), model)
+
+
+def lacks_tokenizer(name: str) -> bool:
+    """Whether this is a folder without one, as a checkpoint of transformers' Trainer can be."""
+    folder = Path(os.path.expanduser(name))  # noqa: PTH111 (as above)
+    return folder.is_dir() and not (any(folder.glob("tokenizer*")) or (folder / "vocab.json").exists())
+
+
+def _tokenizer_for(weights: str, *relatives: Any) -> str:
+    """The weights' own. If they have none, that of the first of the models named beside them that may have one."""
+    names = [str(name).removesuffix("/config.json") for name in (weights, *relatives) if name]
+    tokenizers = [tokenizer_of(name) for name in names if not name.endswith(".json")]
+    return next((name for name in tokenizers if not lacks_tokenizer(name)), tokenizer_of(weights))
 
 
 def _with_blanks_empty(section: type[Settings], values: Any) -> Any:

@@ -18,7 +18,6 @@ TUNED_FAMILIES = ("gpt2", "llama", "qwen3")
 """The families that have this page's defaults, and whose fast paths are tested with every key."""
 # Where another family, or a published config, has a value of its own.
 _FAMILYS_OWN = ("activation_function", "layer_norm_epsilon", "initializer_range", "tie_word_embeddings")
-_DROPOUTS = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
 _MOST_LAYERS = 1000
 
 
@@ -43,7 +42,7 @@ class ModelSettings(Settings):
     config: Annotated[dict[str, JsonValue], BeforeValidator(with_numbers)] = {}
     """Any other keys of that family's transformers config."""
     config_from: Location | None = None
-    """A Hub name, folder or `config.json` to take the whole config from. The weights start at random."""
+    """A Hub name, folder or `config.json` to take the whole config from. The weights are random, or `init_from`'s."""
     n_layer: Annotated[Count, Field(le=_MOST_LAYERS)] | None = 12
     """The number of layers."""
     n_head: Count | None = 12
@@ -100,8 +99,7 @@ class ModelSettings(Settings):
         if not isinstance(values, dict):
             return values
         if values.get("init_from") or values.get("config_from"):
-            kept = _DROPOUTS if values.get("init_from") else ()  # training on is without dropout, unless asked for
-            return {key: None for key in ("architecture", *CONFIG_KEYS) if key not in kept} | values
+            return dict.fromkeys(("architecture", *CONFIG_KEYS)) | values
         if (architecture := values.get("architecture", "gpt2")) not in TUNED_FAMILIES:
             return dict.fromkeys(_FAMILYS_OWN) | values
         return values if architecture == "gpt2" else {"activation_function": "silu"} | values
@@ -110,8 +108,6 @@ class ModelSettings(Settings):
     def _heads_fit(self) -> Self:
         if self.grow and self.init_from is None:
             raise ValueError("has grow, but no init_from to grow from")
-        if self.init_from and self.config_from:
-            raise ValueError("has both init_from and config_from, and init_from brings its own config. Keep one")
         if self.init_from or not self.n_head:
             return self
         if self.n_head % (self.n_kv_head or 1):
