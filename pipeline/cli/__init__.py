@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from pipeline.cli import check, cluster, data, ladder, models, plan, recipes, report, status, sweep, train
+from pipeline.cli import check, cluster, data, importing, ladder, models, plan, recipes, report, status, sweep, train
 from pipeline.errors import RunFailed, UserError
 from pipeline.runtime.processes import Processes
 
@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (train, status, data, models, plan, check, cluster, sweep, ladder, report, recipes):
+for module in (train, status, data, models, plan, check, cluster, sweep, ladder, report, recipes, importing):
     app.add_typer(module.app)
 
 

@@ -1,0 +1,1 @@
+"""From the command line of transformers' `run_clm.py` to the recipe that does the same."""
