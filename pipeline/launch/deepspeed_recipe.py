@@ -135,7 +135,7 @@ def _value_in(recipe: Recipe, key: str, stated: dict[str, StatedValue]) -> Any:
         # A default that agrees now would no longer, once the run has been given the file's length.
         length = stated.get("train.steps")
         if length:
-            return round(optimizer.warmup_fraction * length.value)
+            return Schedule(optimizer.model_copy(update={"schedule_tokens": None}), length.value).warmup_steps
         return None if is_open else schedule.warmup_steps
     return schedule.floor if key == "optimizer.min_lr_fraction" else getattr(optimizer, key.partition(".")[2])
 

@@ -17,7 +17,7 @@ _BEFORE_THE_KEY: Mapping[str, Any] = {
     "optimizer.position_lr_fraction": 1.0,
     "train.z_loss": 0.0,
     "train.epochs": None,
-    "optimizer.warmup_fraction": 0.02,
+    "optimizer.warmup_fraction": None,
     "optimizer.decay": ["matrices", "embeddings"],
     "optimizer.base_width": None,
     "optimizer.branch_ramp_steps": 0,

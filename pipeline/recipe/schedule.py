@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pipeline.recipe import OptimizerSettings
 from pipeline.recipe.schema.stages import Stage, stage_at, tokens_through
 
+_DEFAULT_WARMUP_SHARE = 0.02
 _DEFAULT_FLOORS = {"cosine": 0.1, "linear": 0.0, "wsd": 0.0}
 
 
@@ -21,8 +22,10 @@ class Schedule:
 
     @property
     def warmup_steps(self) -> int:
-        given = self.settings.warmup_steps
-        return round(self.settings.warmup_fraction * self.span) if given is None else given
+        steps, fraction = self.settings.warmup_steps, self.settings.warmup_fraction
+        if steps is not None:
+            return steps
+        return round(_DEFAULT_WARMUP_SHARE * self.span) if fraction is None else math.ceil(fraction * self.span)
 
     @property
     def floor(self) -> float:

@@ -31,7 +31,7 @@ def test_linear_is_the_schedule_of_transformers():
     from transformers import get_linear_schedule_with_warmup
 
     theirs = get_linear_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)], lr=1), 5, 50).lr_lambdas[0]
-    schedule = Schedule(OptimizerSettings(lr=1, schedule="linear", warmup_fraction=0.1), 50)
+    schedule = Schedule(OptimizerSettings(lr=1, schedule="linear", warmup_fraction=0.085), 50)
     assert learning_rates(schedule, *range(1, 51)) == pytest.approx([theirs(step) for step in range(1, 51)])
 
 

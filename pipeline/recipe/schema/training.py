@@ -125,9 +125,9 @@ class OptimizerSettings(Settings):
     schedule: Literal["cosine", "linear", "wsd"] = "cosine"
     """`cosine` and `linear` decay right after the warm-up. `wsd` stays at the peak, and then decays linearly."""
     warmup_steps: CountOrZero | None = None
-    """The number of steps of linear warm-up. By default, `warmup_fraction` decides."""
-    warmup_fraction: Share = 0.02
-    """The fraction of the run that the warm-up takes, if `warmup_steps` is `null`."""
+    """The number of steps of linear warm-up. By default, 2% of the run."""
+    warmup_fraction: Share | None = None
+    """The warm-up as a fraction of the run, rounded up to whole steps. `warmup_steps` comes first."""
     decay_fraction: Share = 0.2
     """The fraction of the run, at its end, over which `wsd` decays."""
     min_lr_fraction: Share | None = None
