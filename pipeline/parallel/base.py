@@ -229,6 +229,20 @@ class Engine(ABC):
         self.optimizer.set_states(states)
         self.optimizer.load_shared_state(saved)
 
+    def load_adam(self, moments: Callable[[str], Mapping[str, torch.Tensor]], updates: int) -> None:
+        """AdamW's state from elsewhere. `moments` gives a parameter's whole tensors, by their kind."""
+        self.optimizer.set_states({})
+        states: dict[torch.Tensor, dict[str, Any]] = defaultdict(dict)
+        for shard in self.shards:
+            state = states[shard.owner]
+            state["step"] = torch.tensor(float(updates), device=shard.owner.device)
+            for kind, whole in moments(shard.parameter).items():
+                if kind not in state:
+                    state[kind] = torch.zeros_like(shard.owner, requires_grad=False)
+                if shard.start < shard.stop:
+                    shard.of(state[kind]).copy_(shard.take(whole))
+        self.optimizer.set_states(states)
+
     @contextmanager
     def whole_model(self) -> Iterator[PreTrainedModel]:
         """The stock model with whole fp32 weights, gathered in every process. Changes to them are kept."""

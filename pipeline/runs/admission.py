@@ -17,6 +17,7 @@ from pipeline.runs.epochs import with_recorded_length
 from pipeline.runs.folder import RunFolder, read_side_file
 from pipeline.runs.identity import changes, ended_at, settings_identity, sources_read, steps_taken
 from pipeline.runs.model_files import damage_to_model
+from pipeline.runs.other_tools import refuse_other_checkpoints
 from pipeline.runs.records import Identity
 from pipeline.runs.stages import keeping_its_schedule
 
@@ -24,6 +25,7 @@ from pipeline.runs.stages import keeping_its_schedule
 def admit(recipe: Recipe) -> tuple[Recipe, Origin]:
     """The recipe as its run will follow it, and where that run starts from."""
     run = RunFolder(Path(recipe.run_dir))
+    refuse_other_checkpoints(recipe)
     refuse_other_files(run)
     recipe = _keeping_its_dropout(recipe, run)
     origin, recipe = find_origin(recipe), keeping_its_schedule(with_recorded_length(recipe))

@@ -13,6 +13,7 @@ from pipeline.runs.folder import RunFolder
 from pipeline.runs.identity import changes, ended_at, settings_identity, stages_in
 from pipeline.runs.records import Identity, LineageEntry, RunRecord, SourceTrainedOn
 from pipeline.runs.timeline import BranchPoint, Timeline
+from pipeline.runs.trainer_checkpoint import TrainerCheckpoint
 
 # A stage's `lr` is in shares of the peak. Nobody trains a whole stage below this share, and most rates are below it.
 _LEAST_LIKELY_SHARE = 0.01
@@ -34,6 +35,11 @@ class Origin:
     def tokens(self) -> int:
         return self.branch.tokens if self.branch else 0
 
+    @property
+    def is_trainers(self) -> bool:
+        """Whether it is a checkpoint of transformers' Trainer, which is never a `parent`."""
+        return self.branch is not None and self.branch.from_trainer
+
     def identity(self, recipe: Recipe) -> Identity:
         """As far as the recipe decides it. A branch that can't carry on from its checkpoint is refused."""
         identity = settings_identity(recipe, self.step, self.tokens)
@@ -52,9 +58,15 @@ class Origin:
 
     def check(self, identity: Identity) -> None:
         parent = self.parent
-        if not parent:
+        if not (parent or self.is_trainers):
             return
-        if changed := changes(parent.manifest.identity, kept_by_a_branch(identity)):
+        if self.is_trainers and identity["optimizer.name"] != "adamw":
+            raise UserError(
+                f"A branch keeps its checkpoint's optimizer, which is adamw, but optimizer.name is "
+                f"{identity['optimizer.name']}. To take only the weights, give the checkpoint as model.init_from."
+            )
+        changed = changes(parent.manifest.identity, kept_by_a_branch(identity)) if parent else []
+        if parent and changed:
             raise UserError(
                 f"A branch keeps its checkpoint's model, optimizer and tokenizer, but {'; '.join(changed)}. "
                 f"Its settings are in {parent.run.recipe}, and data.tokenizer={parent.run.setup} is its tokenizer."
@@ -66,6 +78,8 @@ class Origin:
                 if "stages" not in identity
                 else f"train.branch_from is at step {self.step}, where the stages have ended. Add one after them."
             )
+        if not parent:
+            return
         stages = stages_in(identity)
         tokens = tokens_through(stages, self.step)
         if "stages" in identity and tokens != self.tokens:
@@ -90,7 +104,7 @@ def find_origin(recipe: Recipe) -> Origin:
     """It also refuses a mistaken stage, since only the run and its parent can tell whether that stage is new."""
     run = RunFolder(Path(recipe.run_dir))
     record = run.read_record() if recipe.train.branch_from or recipe.stages else None
-    origin = _origin(recipe.train.branch_from, run, record)
+    origin = _origin(recipe, run, record)
     earlier = [record["identity"] if record else None, origin.parent.manifest.identity if origin.parent else None]
     _refuse_rates_as_shares(
         recipe, [stage for each in earlier if each and "stages" in each for stage in stages_in(each)]
@@ -98,12 +112,15 @@ def find_origin(recipe: Recipe) -> Origin:
     return origin
 
 
-def _origin(path: str | None, run: RunFolder, record: RunRecord | None) -> Origin:
+def _origin(recipe: Recipe, run: RunFolder, record: RunRecord | None) -> Origin:
+    path = recipe.train.branch_from
     if path is None:
         return Origin()
     recorded = recorded_origin(record)
-    if recorded.branch and recorded.branch.path == path and (saved_steps(run) or ended_at(run)):
+    if recorded.branch and recorded.branch.path == path and (saved_steps(run) or ended_at(run) > recorded.step):
         return recorded  # the parent may be gone by now
+    if recipe.branches_from_trainer:
+        return Origin(_trainer_branch(recipe, path))
     parent = find_checkpoint(Path(path), Checkpoint.visible_damage)
     if parent.run.path == run.path.resolve():
         raise UserError(f"train.branch_from starts a new run, so it needs a run_dir other than {run.path}.")
@@ -111,6 +128,17 @@ def _origin(path: str | None, run: RunFolder, record: RunRecord | None) -> Origi
     rates = recorded_origin(parent.run.read_record()).recorded_timeline(manifest.identity).learning_rates(step)
     point = BranchPoint(path, step, manifest.state.tokens, manifest.checksum, rates, lineage(parent.run, step))
     return Origin(point, parent)
+
+
+def _trainer_branch(recipe: Recipe, path: str) -> BranchPoint:
+    """Stages count from the first step, so they say how many tokens Trainer's steps had."""
+    checkpoint = TrainerCheckpoint.find(path)
+    step, rates = checkpoint.step, dict.fromkeys(("lr", "muon_lr"), checkpoint.learning_rate)
+    if recipe.stages:
+        tokens = tokens_through(recipe.resolved_stages(), step)
+    else:
+        tokens = checkpoint.tokens or step * recipe.train.batch_tokens
+    return BranchPoint(path, step, tokens, checkpoint.checksum, rates, from_trainer=True)
 
 
 def _refuse_rates_as_shares(recipe: Recipe, accepted: Iterable[Stage]) -> None:

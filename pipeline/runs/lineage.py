@@ -20,7 +20,7 @@ from pipeline.listing.hub_client import optional_model_file
 from pipeline.migrations import corpora
 from pipeline.migrations.streams import preparation as released
 from pipeline.recipe import Recipe, Stage
-from pipeline.recipe.schema import tokenizer_of
+from pipeline.recipe.pretrained import tokenizer_of
 from pipeline.runs.branching import Origin, find_origin
 from pipeline.runs.checkpoints.format import Checkpoint, Manifest, checkpoint_path, saved_steps
 from pipeline.runs.epochs import with_length_for_corpus, with_recorded_length
@@ -105,8 +105,8 @@ def _prepare_what_is_read(recipe: Recipe, corpus: Corpus, known: _Circumstances)
         if any(sampler.mixture(stage)["data.sources"] != was["data.sources"] for stage, was in mixtures):
             return
         checkpoint = _newest_manifest(run) or checkpoint
-        if checkpoint is None and known.origin.branch:  # It has finished, and its checkpoints have been deleted.
-            return
+        if checkpoint is None and known.origin.branch and not known.origin.is_trainers:
+            return  # It has finished, and its checkpoints have been deleted.
         timeline = replace(timeline, rollbacks=read_rollbacks(run, checkpoint.state.rollbacks if checkpoint else ()))
     Sampler(recipe, corpus, timeline, checkpoint).prepare()
 

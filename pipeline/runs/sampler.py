@@ -44,7 +44,7 @@ class Sampler:
         self.timeline = timeline or Origin().timeline(recipe)
         self._recipe, self.corpus, self._sources = recipe, corpus, corpus.trained
         self._is_released = corpus.format < FORMAT
-        self._known_step = checkpoint.state.step if checkpoint else 0
+        self._known_step = checkpoint.state.step if checkpoint else self.timeline.trainer_steps
         self._known_state = self._state_in(checkpoint) if checkpoint else UNREAD
         self._orders: dict[int, BlockOrder] = {}
         self._fim_shares = {

@@ -22,6 +22,8 @@ class BranchPoint:
     """The parent's, at `step`."""
     lineage: list[LineageEntry] = field(default_factory=list)
     """What each earlier run trained on, oldest first."""
+    from_trainer: bool = False
+    """The checkpoint is one of transformers' Trainer, and nothing is known of the text that it read."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Timeline:
     def start_step(self) -> int:
         """The step after which this run's own steps begin: 0, or a branch's checkpoint."""
         return self.branch.step if self.branch else 0
+
+    @property
+    def trainer_steps(self) -> int:
+        """The first steps, if transformers' Trainer took them. The sources are unread after those."""
+        return self.branch.step if self.branch and self.branch.from_trainer else 0
 
     @property
     def last_step(self) -> int:

@@ -30,7 +30,7 @@ from pipeline.model.text_model import parts_left_out
 from pipeline.model.weights import Weights, checksum, empty_model, grown_weights, initial_weights, persistent_buffers
 from pipeline.optimizers.width import scaled_weights
 from pipeline.recipe import Recipe
-from pipeline.recipe.schema import lacks_tokenizer, tokenizer_of
+from pipeline.recipe.pretrained import lacks_tokenizer, tokenizer_of
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.model_files import has_whole_config
 from pipeline.runtime.devices import same_in_every_process

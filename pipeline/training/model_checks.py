@@ -10,6 +10,7 @@ from pipeline.planning.inputs import config_on_disk, planned_config
 from pipeline.recipe import Recipe
 from pipeline.runs.branching import Origin
 from pipeline.runs.folder import RunFolder
+from pipeline.training.from_trainer import check_trainer_checkpoint
 from pipeline.training.initial_model import Inherited, model_config, read_inherited, recipe_tokenizer
 from pipeline.training.planned_model import planned_model
 from pipeline.training.stages import stage_configs, stored_stage_configs, with_all_positions
@@ -26,6 +27,8 @@ def checked_configs(
         else:  # the tokenizer has yet to be trained
             check_model(recipe, config)
         config = with_all_positions(recipe, config)
+        if recipe.branches_from_trainer:
+            check_trainer_checkpoint(recipe, config)
     _check_training_settings(recipe, config)
     return config, stage_configs(recipe, config, stored)
 

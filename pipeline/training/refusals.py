@@ -10,7 +10,7 @@ from pipeline.errors import UserError
 from pipeline.launch.parallelism import Parallelism
 from pipeline.recipe import Recipe
 from pipeline.recipe.plugins import import_named
-from pipeline.recipe.schema import tokenizer_of
+from pipeline.recipe.pretrained import tokenizer_of
 from pipeline.runs.admission import admit, refuse_another_run
 from pipeline.runs.branching import Origin
 from pipeline.runs.checkpoints.format import saved_steps

@@ -37,6 +37,8 @@ def replay(run_dir: Path, step: int) -> Replay:
     if not (record := run.read_record()) or not record["identity"]:
         raise UserError(f"{run_dir} is not a run folder: it has no run.json.")
     recipe, origin = stored_recipe(run), recorded_origin(record)
+    if origin.is_trainers and step <= origin.step:
+        raise UserError(f"Trainer took the steps up to {origin.step}, and what they read is unknown.")
     if origin.branch and step <= origin.step:
         parent = origin.branch.path
         raise UserError(f"{run_dir} branched from {parent} at step {origin.step}. Ask that run about step {step}.")
@@ -56,7 +58,7 @@ def replay(run_dir: Path, step: int) -> Replay:
             raise UserError(
                 f"{run_dir} has no checkpoint left of the stage {stage.name}. Restore step-{stage.last_step}."
             )
-    if not manifests and origin.branch:
+    if not manifests and origin.branch and not origin.is_trainers:
         manifests = [find_checkpoint(Path(origin.branch.path), Checkpoint.visible_damage).manifest]
         if manifests[0].checksum != origin.branch.checksum:
             raise UserError(f"{run_dir} has no checkpoint, and {origin.branch.path} has moved on since it branched.")

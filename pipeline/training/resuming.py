@@ -45,10 +45,12 @@ class Launch:
     rollbacks: tuple[Rollback, ...] = ()
     has_trained: bool = False
     """It has got to `checkpoint` itself, at the end of a stage."""
+    trainer_steps: int = 0
+    """In a branch from a checkpoint of transformers' Trainer, its step. That is where to begin without `checkpoint`."""
 
     @property
     def step(self) -> int:
-        return self.checkpoint.manifest.state.step if self.checkpoint else 0
+        return self.checkpoint.manifest.state.step if self.checkpoint else self.trainer_steps
 
     def sampler(self, run: PreparedRun) -> Sampler:
         timeline = replace(run.origin.timeline(run.recipe), rollbacks=self.rollbacks)
@@ -71,7 +73,9 @@ def start_launch(run: PreparedRun, callbacks: Callbacks, mirror: Mirror | None) 
         what = f"is damaged: {problem}" if parent.path.is_dir() else "was removed while the data was prepared"
         raise UserError(f"train.branch_from: {parent.path} {what}. Choose another checkpoint.")
     rollbacks = read_rollbacks(folder, own.manifest.state.rollbacks if own else ())
-    launch = Launch(launch_id, device, own or parent, rollbacks)
+    launch = Launch(
+        launch_id, device, own or parent, rollbacks, trainer_steps=run.origin.timeline(run.recipe).trainer_steps
+    )
     sampler = launch.sampler(run)
     barrier()  # all have read the folder as it was
     if processes.is_main:
@@ -182,7 +186,7 @@ def _rewind_records(run: PreparedRun, launch: Launch) -> None:
     if parent and launch.checkpoint is parent and parent.run.metrics.exists():
         shutil.copyfile(parent.run.metrics, folder.metrics)
         journal.rewind(folder.metrics, launch.step)
-    recorded = journal.last_line(folder.metrics).get("step", 0)
+    recorded = journal.last_line(folder.metrics).get("step", launch.trainer_steps)
     if recorded < launch.step:
         say(f"warning: {folder.metrics} has lost steps {recorded + 1} to {launch.step}. The model has not.")
     if read_rollbacks(folder) != launch.rollbacks:

@@ -18,6 +18,7 @@ from pipeline.training.batches import BatchIterator
 from pipeline.training.best_step import validation_interval
 from pipeline.training.callbacks import Callbacks
 from pipeline.training.checkpointer import Checkpointer
+from pipeline.training.from_trainer import TrainerStart
 from pipeline.training.initial_model import initial_state
 from pipeline.training.logger import Logger
 from pipeline.training.loss_terms import loss_terms
@@ -48,11 +49,14 @@ def build_trainer(
     if not launch.has_trained:
         notices.announce_run(run.recipe, config, sampler)
     notices.announce_stage(stage, recipe, spec, sampler, run.origin, None if launch.has_trained else launch.checkpoint)
+    from_trainer = TrainerStart(recipe, config) if run.origin.is_trainers and not launch.checkpoint else None
+    if from_trainer:
+        from_trainer.announce(sampler.timeline)
     logger = Logger(run.folder, lock, recipe, sampler.timeline, _peak_tokens_per_second(spec))
     saver = _saver(run, recipe, launch)
 
     with kernels(device, spec.forward), saver, logger.logging(first_step):
-        engine = _engine(run, recipe, spec, launch)
+        engine = _engine(run, recipe, spec, launch, from_trainer)
         engine.model.model.generation_config = run.generation  # Tasks and samples stop where the export will.
         loader = Loader(spec.block_size, spec.micro_batch_size, parallelism.mesh.data, device)
         batches = BatchIterator(sampler, loader, first_step)
@@ -81,18 +85,23 @@ def try_later_stages(run: PreparedRun, launch: Launch) -> None:
                 autotune(recipe, config, run.parallelism, launch.device, stage.steps, conversations)
 
 
-def _engine(run: PreparedRun, recipe: Recipe, spec: EngineSpec, launch: Launch) -> Engine:
+def _engine(
+    run: PreparedRun, recipe: Recipe, spec: EngineSpec, launch: Launch, from_trainer: TrainerStart | None
+) -> Engine:
     if launch.checkpoint:
         return build_engine(spec, launch.checkpoint)
     initial = initial_state(recipe, spec.config, run.corpus.tokenizer)
-    engine = build_engine(spec, initial.weights)
+    engine = build_engine(spec, from_trainer.weights(initial.weights) if from_trainer else initial.weights)
+    if from_trainer:
+        from_trainer.load_optimizer(engine)
     engine.load_buffers(initial.buffers)
     return engine
 
 
 def _first_state(run: PreparedRun, recipe: Recipe, launch: Launch, checkpointer: Checkpointer) -> RunState:
     if launch.checkpoint is None:
-        state = RunState.initial(checkpointer.batches.sampler.state_after(0))
+        state = RunState.initial(checkpointer.batches.sampler.state_after(launch.step))
+        state = state.replace(step=launch.step, updates=launch.step, tokens=run.origin.tokens)
     else:
         state = checkpointer.resume(launch.checkpoint)
     if launch.checkpoint is run.origin.parent:  # A branch is a new run, and is judged by its own steps.

@@ -62,7 +62,8 @@ def train(
 
     from pipeline.training import export, preparation, resuming
 
-    run = preparation.prepare_run(recipe, parallelism, origin, hooks)
+    with _naming_the_branch(recipe):
+        run = preparation.prepare_run(recipe, parallelism, origin, hooks)
     summary = folder.read_summary()
     if summary and folder.is_finished_at(run.steps):
         if is_main:
@@ -114,6 +115,18 @@ def _fit_stages(
             return step, stop_reason
         release_memory()
         launch = resuming.after_stage(run, launch, step)
+
+
+@contextmanager
+def _naming_the_branch(recipe: Recipe) -> Iterator[None]:
+    """Trainer's checkpoint is read as `model.init_from`, but the user gave it as `train.branch_from`."""
+    try:
+        yield
+    except UserError as error:
+        as_read, as_given = (f"{key} {recipe.model.init_from}" for key in ("model.init_from", "train.branch_from"))
+        if recipe.branches_from_trainer and as_read in str(error):
+            raise UserError(str(error).replace(as_read, as_given)) from None
+        raise
 
 
 def _divergence(summary: Summary | None) -> str:

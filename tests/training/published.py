@@ -4,9 +4,19 @@ import json
 from pathlib import Path
 
 import torch
+from accelerate.state import AcceleratorState
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedTokenizerFast,
+    Trainer,
+    TrainingArguments,
+    default_data_collator,
+)
 
+from pipeline.tokenization.tokenizer import load_tokenizer
 from tests.runs_for_tests import RECIPE, prose
 
 FROZEN = "optimizer.lr=1e-30", "train.steps=1", "eval.samples=0", "train.verify=false"
@@ -63,3 +73,23 @@ def publish(kind, folder="published", **settings):
 
 def edit(path, **values):
     Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | values))
+
+
+IDS_OF_ONE_BLOCK = [256, *b"the cat sat on a"]
+
+
+def train_with_trainer(kind, output_dir):
+    """Three steps of transformers' Trainer, at a constant learning rate of 0.01, all on the same block of bytes."""
+    torch.manual_seed(0)
+    own = {
+        "gpt2": dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0),
+        "qwen2_moe": {"num_experts": 2, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0, "qkv_bias": False}
+        | {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, "num_key_value_heads": 1},
+    }
+    ids = {"vocab_size": 257, "bos_token_id": 256, "eos_token_id": 256}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SHAPE | ids | own[kind]))
+    settings = {"learning_rate": 1e-2, "lr_scheduler_type": "constant", "weight_decay": 0.3, "adam_epsilon": 1e-5}
+    arguments = TrainingArguments(output_dir, max_steps=3, save_steps=2, use_cpu=True, disable_tqdm=True, **settings)
+    rows = [{"input_ids": IDS_OF_ONE_BLOCK, "labels": IDS_OF_ONE_BLOCK}]
+    Trainer(model, arguments, default_data_collator, rows, processing_class=load_tokenizer("bytes").pretrained).train()
+    AcceleratorState._reset_state(reset_partial_state=True)  # which is global, and would outlive the test

@@ -1,11 +1,11 @@
 """Every recipe key, with its type, default and meaning. docs/recipe.md and the JSON Schema are generated from this."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from pipeline.recipe.pretrained import is_from_trainer, starting_from_trainer, tokenizer_for
 from pipeline.recipe.schema.data import DataSettings, Source, TrainedTokenizer
 from pipeline.recipe.schema.evaluation import EvalSettings, TaskChoice
 from pipeline.recipe.schema.model import ModelSettings
@@ -70,9 +70,17 @@ class Recipe(Settings):
                 for section, key in (("data", "block_size"), ("train", "batch_tokens")):
                     if first.get(key) and isinstance(values.get(section, {}), dict):
                         values = merged(values, {section: {key: first[key]}})
+        named = values.get("model", {}) if isinstance(values, dict) else None
+        if not isinstance(named, dict):
+            return values
+        match values:
+            case {"train": {"branch_from": str() | Path() as path}} if is_from_trainer(
+                str(path), str(values.get("run_dir"))
+            ):
+                values = values | {"model": starting_from_trainer(named, str(path))}
         match values:
             case {"model": {"init_from": str() | Path() as name}, "data": dict(data)} if data.get("tokenizer") is None:
-                tokenizer = _tokenizer_for(str(name), values["model"].get("config_from"))
+                tokenizer = tokenizer_for(str(name), named.get("init_from"), named.get("config_from"))
                 return values | {"data": data | {"tokenizer": tokenizer}}
         return values
 
@@ -121,6 +129,11 @@ class Recipe(Settings):
         return self
 
     @property
+    def branches_from_trainer(self) -> bool:
+        """Whether `train.branch_from` is a checkpoint of transformers' Trainer. It is then `model.init_from` too."""
+        return self.train.branch_from is not None and is_from_trainer(self.train.branch_from, self.run_dir)
+
+    @property
     def batch_blocks(self) -> int:
         return self.train.batch_tokens // self.data.block_size
 
@@ -165,27 +178,6 @@ class Recipe(Settings):
         }
         recipe = self.with_train(steps=stage.steps, batch_tokens=stage.batch_tokens, micro_batch_size=size)
         return recipe.model_copy(update={key: getattr(self, key).model_copy(update=changes[key]) for key in changes})
-
-
-def tokenizer_of(model: str) -> str:
-    """Where a model's tokenizer is. That of a run, `RUN:best` or a checkpoint is in the run's setup/."""
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib raises on ~unknown-user)
-    runs = [path, Path(str(path).rpartition(":")[0] or path)]
-    runs += [path.parent.parent] if path.parent.name == "checkpoints" else []
-    return next((str(run / "setup") for run in runs if (run / "setup/tokenizer.json").is_file()), model)
-
-
-def lacks_tokenizer(name: str) -> bool:
-    """Whether this is a folder without one, as a checkpoint of transformers' Trainer can be."""
-    folder = Path(os.path.expanduser(name))  # noqa: PTH111 (as above)
-    return folder.is_dir() and not (any(folder.glob("tokenizer*")) or (folder / "vocab.json").exists())
-
-
-def _tokenizer_for(weights: str, *relatives: Any) -> str:
-    """The weights' own. If they have none, that of the first of the models named beside them that may have one."""
-    names = [str(name).removesuffix("/config.json") for name in (weights, *relatives) if name]
-    tokenizers = [tokenizer_of(name) for name in names if not name.endswith(".json")]
-    return next((name for name in tokenizers if not lacks_tokenizer(name)), tokenizer_of(weights))
 
 
 def _with_blanks_empty(section: type[Settings], values: Any) -> Any:

@@ -58,7 +58,7 @@ class TrainSettings(Settings):
     max_minutes: Positive | None = None
     """Save and stop this many minutes after the launch."""
     branch_from: Annotated[Location | None, Decides.INDIRECTLY] = None
-    """Another run's checkpoint to [branch](reference/branching.md) from, keeping its optimizer state."""
+    """A checkpoint, ours or Trainer's, to [branch](reference/branching.md) from, keeping its optimizer state."""
     max_skipped_steps: Annotated[Count, Decides.RESULTS] = 10
     """Fail after this many steps in a row with a non-finite gradient."""
     on_spike: Annotated[Literal["warn", "skip", "rollback"], Decides.RESULTS] = "warn"
