@@ -1,20 +1,23 @@
 """Whether `fim` teaches a small model of Python's standard library to fill gaps, and what it costs in perplexity.
 
     python benchmarks/fim.py
-    python benchmarks/fim.py --steps 3200 --seeds 3
+    python benchmarks/fim.py --steps 8000 --seeds 3
 
-Each gap is one whole line of a held-out file, with the lines around it. Its loss is that of the line's own tokens, in
-bits per byte, given either the text before it or the text on both sides. To show that the model reads the suffix, it is
-also given one from another gap. Every model has the same tokenizer, and is validated from left to right.
+Each gap is one line of a held-out file. A model is given the three lines before it, or also the three after it. To show
+that it reads those, it is also given another gap's. The losses are in bits per byte: of the whole line, and of the
+names in it that the suffix has and the prefix has not. Every model has the same tokenizer, and is validated from left
+to right.
 """
 
 import argparse
 import math
 import random
+import re
 from dataclasses import dataclass
 from statistics import mean
 
 import numpy as np
+import torch
 from harness import describe_machine, scratch
 from torch.nn.functional import cross_entropy
 
@@ -28,16 +31,33 @@ from pipeline.runs.lineage import prepare_corpus
 from pipeline.store import marks
 from pipeline.terminal.console import stderr
 from pipeline.tokenization.fim_markers import OUR_MARKERS
+from pipeline.tokenization.tokenizer import Tokenizer
 
-GAPS, LINES_BEFORE, LINES_AFTER = 1000, 3, 3
-HEADER = ["fim", "Validation perplexity", "Gap, from the prefix", "With the suffix", "With a wrong suffix"]
+GAPS, LINES_AROUND = 1000, 3
+NAME = re.compile(r"[A-Za-z_]\w{2,}")
 
 
 @dataclass(frozen=True)
 class MissingLine:
-    prefix: str
-    line: str
-    suffix: str
+    prefix: list[int]
+    line: list[int]
+    suffix: list[int]
+    is_new_name: list[bool]
+    """For each token of the line, whether it is part of a name that only the suffix has."""
+
+    @classmethod
+    def of(cls, before: str, line: str, after: str, tokenizer: Tokenizer) -> "MissingLine":
+        """It begins and ends where tokens do, which is what a model without `fim` has seen."""
+        text = " " * line.startswith(" ") + line.strip()
+        before += line[: len(line) - len(line.lstrip())].removesuffix(" ")
+        new, in_names = set(NAME.findall(after)) - set(NAME.findall(before)), set[int]()
+        for name in NAME.finditer(text):
+            if name[0] in new:
+                new.remove(name[0])
+                in_names.update(range(*name.span()))
+        encoded = tokenizer.backend.encode(text)
+        is_new_name = [stop - 1 in in_names for _, stop in encoded.offsets]
+        return cls(tokenizer.encode(before), encoded.ids, tokenizer.encode(f"\n{after}"), is_new_name)
 
 
 def recipe_for(share: float, seed: int, options: argparse.Namespace) -> Recipe:
@@ -50,55 +70,51 @@ def recipe_for(share: float, seed: int, options: argparse.Namespace) -> Recipe:
         "eval": {"every_steps": options.steps, "samples": 0, "max_tokens": "100K"},
         "trackers": [],
     }
-    overrides = [f"{key}={value}" for key, value in settings.items()]
-    return load_recipe(options.recipe, [*overrides, *options.overrides])
+    return load_recipe(options.recipe, [*(f"{key}={value}" for key, value in settings.items()), *options.overrides])
 
 
 def missing_lines(recipe: Recipe) -> list[MissingLine]:
     """A fixed sample of those that fit in a block, with the lines around them."""
-    corpus, gaps = prepare_corpus(recipe), []
+    corpus, texts = prepare_corpus(recipe), []
     for _, tokens in corpus.sets[0].stream.each_document():
         lines = corpus.tokenizer.decode(tokens[1:] & marks.ID).splitlines(keepends=True)
-        for at in range(LINES_BEFORE, len(lines) - LINES_AFTER):
-            before, after = lines[at - LINES_BEFORE : at], lines[at + 1 : at + 1 + LINES_AFTER]
+        for at in range(LINES_AROUND, len(lines) - LINES_AROUND):
             if lines[at].strip():
-                gaps.append(MissingLine("".join(before), lines[at], "".join(after)))
-    random.Random(0).shuffle(gaps)
-    room = recipe.data.block_size - 8
-    return [gap for gap in gaps[: 4 * GAPS] if len(corpus.tokenizer.encode(gap.prefix + gap.line + gap.suffix)) < room][
-        :GAPS
-    ]
+                texts.append(
+                    ("".join(lines[at - LINES_AROUND : at]), lines[at], "".join(lines[at + 1 :][:LINES_AROUND]))
+                )
+    random.Random(0).shuffle(texts)
+    gaps = [MissingLine.of(*each, corpus.tokenizer) for each in texts[: 2 * GAPS]]
+    return [gap for gap in gaps if len(gap.prefix + gap.line + gap.suffix) + 3 <= recipe.data.block_size][:GAPS]
 
 
-def bits_per_byte(model: LoadedModel, gaps: list[MissingLine], suffixes: list[str] | None) -> float:
-    """Of the missing lines without their indentation and line break, which give away little and are tokenized oddly."""
-    tokenizer, windows, size = model.tokenizer, [], 0
-    assert tokenizer.fim_markers
-    for number, gap in enumerate(gaps):
-        known = tokenizer.encode(gap.prefix + gap.line[: len(gap.line) - len(gap.line.lstrip())].removesuffix(" "))
-        wanted = tokenizer.encode(" " * gap.line.startswith(" ") + gap.line.strip())
-        if suffixes:
-            suffix = tokenizer.encode(f"\n{suffixes[number]}")[
-                : model.model.config.max_position_embeddings - 3 - len(known) - len(wanted)
-            ]
-            known = tokenizer.fim_markers.prompt(known, suffix)
-        windows.append(Window(np.array(known + wanted), scored=len(wanted)))
-        size += len(tokenizer.decode(wanted).encode())
-    windows.sort(key=lambda window: len(window.tokens), reverse=True)
-    predictor, nats = Predictor(model.model), 0.0
+def bits_per_byte(model: LoadedModel, gaps: list[MissingLine], prompts: list[list[int]]) -> list[float]:
+    """Of the whole lines, and of their new names."""
+    windows = [Window(np.array(ids + gap.line), scored=len(gap.line)) for ids, gap in zip(prompts, gaps, strict=True)]
+    predictor, losses = Predictor(model.model), []
     for batch in batches(windows, lambda window: len(window.tokens), predictor.pass_tokens):
-        nats += sum(float(cross_entropy(*scored, reduction="sum")) for scored in predictor.scored_logits(batch))
-    return nats / math.log(2) / size
+        losses += [cross_entropy(*scored, reduction="none").cpu() for scored in predictor.scored_logits(batch)]
+    bits = torch.cat(losses).numpy() / math.log(2)
+    sizes = model.tokenizer.token_bytes[[token for gap in gaps for token in gap.line]]
+    in_names = np.concatenate([gap.is_new_name for gap in gaps])
+    return [float(bits.sum() / sizes.sum()), float(bits[in_names].sum() / sizes[in_names].sum())]
 
 
-def measure(recipe: Recipe) -> list[float]:
+def measure(recipe: Recipe) -> dict[str, list[float]]:
+    """By what the model is given: its validation perplexity, and its two losses."""
     with stderr.capture():
         train(recipe)
         model, gaps = load(recipe.run_dir), missing_lines(recipe)
         perplexity = evaluate(model).perplexity
-    assert perplexity
-    suffixes = [gap.suffix for gap in gaps]
-    return [perplexity, *(bits_per_byte(model, gaps, each) for each in (None, suffixes, suffixes[1:] + suffixes[:1]))]
+    markers = model.tokenizer.fim_markers
+    assert perplexity and markers
+    others = [other.suffix[: len(gap.suffix)] for gap, other in zip(gaps, [*gaps[1:], gaps[0]], strict=True)]
+    prompts = {
+        "the prefix": [gap.prefix for gap in gaps],
+        "both sides": [markers.prompt(gap.prefix, gap.suffix) for gap in gaps],
+        "a wrong suffix": [markers.prompt(gap.prefix, other) for gap, other in zip(gaps, others, strict=True)],
+    }
+    return {given: [perplexity, *bits_per_byte(model, gaps, each)] for given, each in prompts.items()}
 
 
 def main() -> None:
@@ -109,12 +125,13 @@ def main() -> None:
     parser.add_argument("--shares", type=float, nargs="+", default=[0, 0.5], help="values of fim")
     parser.add_argument("--seeds", type=int, default=1, help="each figure is the mean of so many runs")
     options = parser.parse_args()
-    print(f"{describe_machine()}\n\n| {' | '.join(HEADER)} |\n{'|---' * len(HEADER)}|")
+    print(f"{describe_machine()}\n\n| fim | Validation perplexity | Given | The line | Its new names |\n{'|---' * 5}|")
     with scratch():
         for share in options.shares:
             runs = [measure(recipe_for(share, seed, options)) for seed in range(options.seeds)]
-            perplexity, *bits = map(mean, zip(*runs, strict=True))
-            print(f"| {share:g} | {perplexity:.2f} | {' | '.join(f'{each:.3f}' for each in bits)} |", flush=True)
+            for given in runs[0]:
+                perplexity, line, names = map(mean, zip(*(run[given] for run in runs), strict=True))
+                print(f"| {share:g} | {perplexity:.2f} | {given} | {line:.3f} | {names:.3f} |", flush=True)
 
 
 if __name__ == "__main__":
