@@ -72,10 +72,18 @@ def read_launch_file(path: Path) -> LaunchFile:
 
 
 def is_deepspeed_json(path: Path) -> bool:
-    config = read_json(path) if path.suffix == ".json" else None
+    """Trainer takes one under any name."""
+    is_yaml = path.suffix.lower() in (".yaml", ".yml")
+    may_be_json = path.suffix.lower() == ".json" or (not is_yaml and path.is_file() and _begins_with_brace(path))
+    config = read_json(path) if may_be_json else None
     if not isinstance(config, dict) or "distributed_type" in config:
         return False
     return not config.keys().isdisjoint(deepspeed_keys.TOP_LEVEL)
+
+
+def _begins_with_brace(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.peek().lstrip().startswith(b"{")
 
 
 def read_json(path: Path) -> Any:

@@ -155,6 +155,12 @@ def test_comments_and_trailing_commas_are_read_as_deepspeed_reads_them():
         Parallelism.from_launch_file(Path("ds.json"))
 
 
+@pytest.mark.parametrize("name", ["DS.JSON", "ds_config"])
+def test_a_json_may_have_any_name(name):
+    Path(name).write_text('{"zero_optimization": {"stage": 1}}')
+    assert Parallelism.from_launch_file(Path(name)).name == "zero1"
+
+
 def test_the_launchers_flags_fill_in_what_is_auto(monkeypatch):
     launch_of({"zero_optimization": {"stage": "auto", "offload_optimizer": {"device": "auto"}}})
     given = {"CONFIG_FILE": "ds.json", "ZERO_STAGE": "3", "OFFLOAD_OPTIMIZER_DEVICE": "cpu"}
