@@ -1,6 +1,7 @@
 """The model and the block size that `run_clm.py` makes of its flags."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -32,10 +33,11 @@ def import_model(flags: Flags, notes: list[str]) -> ImportedModel:
     config_name, model_type = flags.text("config_name"), flags.text("model_type")
     if not (weights or tokenizer_name):
         raise UserError("run_clm needs --model_name_or_path, or else --tokenizer_name.")
-    if weights and config_name not in (None, weights):
+    has_bare_weights = weights is not None and Path(weights).is_dir() and not Path(weights, "config.json").exists()
+    if weights and config_name not in (None, weights) and not has_bare_weights:
         flags.leave_unread("config_name")
     tokenizer = _published(AutoTokenizer, str(tokenizer_name or weights), notes)
-    published = weights or config_name
+    published = config_name if config_name and has_bare_weights else weights or config_name
     config = (
         _published(AutoConfig, published, notes)
         if published
@@ -45,8 +47,10 @@ def import_model(flags: Flags, notes: list[str]) -> ImportedModel:
 
     if weights:
         has_own_tokenizer = tokenizer_name not in (None, weights)
-        grow = {"grow": True} if has_own_tokenizer else {}  # run_clm adds rows for the tokens that the model lacks
-        return ImportedModel({"init_from": weights} | grow, tokenizer_name if has_own_tokenizer else None, block_size)
+        settings: dict[str, Any] = {"init_from": weights} | ({} if published == weights else {"config_from": published})
+        if has_own_tokenizer:  # run_clm adds rows for the tokens that the model lacks.
+            settings["grow"] = True
+        return ImportedModel(settings, tokenizer_name if has_own_tokenizer else None, block_size)
     if config_name:
         return ImportedModel({"config_from": config_name}, tokenizer_name, block_size)
     config.vocab_size = max(config.vocab_size, len(tokenizer or ()))

@@ -47,7 +47,7 @@ class Sampler:
         self._known_step = checkpoint.state.step if checkpoint else self.timeline.trainer_steps
         self._known_state = self._state_in(checkpoint) if checkpoint else UNREAD
         self._orders: dict[int, BlockOrder] = {}
-        self._fim_shares = {
+        self._fim_shares = dict.fromkeys(self._sources, 0.0) | {  # `check` has a corpus that is not the recipe's.
             name: source.fim for name, source in zip(recipe.data.names, recipe.data.sources, strict=True)
         }
         for stage in self.timeline.stages:

@@ -223,7 +223,6 @@ _OTHER_VALUES = {
     "optimizer.clip": [0.01],
     "optimizer.schedule": ["cosine", "wsd"],
     "optimizer.warmup_steps": [60],
-    "optimizer.warmup_fraction": [0.5],
     "optimizer.decay_fraction": [1.0],
     "optimizer.min_lr_fraction": [0.5],
     "optimizer.schedule_tokens": [128],
@@ -273,6 +272,9 @@ CHANGES = {key: _other_value(key, *values) for key, values in _OTHER_VALUES.item
     "model.tie_word_embeddings": _tie_word_embeddings,
     "train.batch_tokens": lambda recipe: Change({"train.batch_tokens": 2 * recipe.train.batch_tokens}),
     "train.branch_from": _branch_from,
+    "optimizer.warmup_fraction": lambda recipe: Change(
+        {"optimizer.warmup_fraction": 0.9}, given={"optimizer.warmup_steps": None}
+    ),
     "optimizer.betas": _of_our_optimizers("betas", [0.5, 0.9]),
     "optimizer.eps": _of_our_optimizers("eps", 0.01),
     "optimizer.weight_decay": _of_our_optimizers("weight_decay", 2.0),

@@ -105,6 +105,18 @@ def test_a_new_model_computes_what_run_clms_does(model_type, overrides):
     torch.testing.assert_close(with_dropout(model), with_dropout(stock))
 
 
+def test_a_continued_model_keeps_its_config_and_gives_the_block_size():
+    for folder in ("model", "config"):
+        CONFIG_MAPPING["gpt2"](n_positions=48).save_pretrained(folder)
+    flags = f"--model_name_or_path ./model --config_name ./config {TEXT}"
+    result = imported(start=flags)
+    assert result.recipe["model"] == {"init_from": "./model", "grow": True} and "config_name" in result.no_equal
+    assert result.recipe["data"]["block_size"] == 48
+    Path("model/config.json").unlink()
+    result = imported(start=flags)
+    assert result.recipe["model"]["config_from"] == "./config" and not result.no_equal
+
+
 def test_each_flag_without_an_equal_is_named_and_no_value_is():
     flags = "--label_smoothing_factor 0.1 --optim adafactor --save_strategy epoch --lerning_rate 1 --token_dropout 1"
     harmless = "--token SECRET --logging_steps 5 --no_use_fast_tokenizer --auto_find_batch_size False"
