@@ -115,9 +115,9 @@ def with_pipeline(flags: list[str], name: str) -> Outcome:
 
 
 def schedule_gap(theirs: list[float], ours: list[float]) -> float:
-    """The most that they differ at the same share of the run, over the peak. Trainer counts its steps from 0."""
-    nearest = (min(len(ours), round(step * len(ours) / len(theirs))) for step in range(len(theirs)))
-    return max(abs(rate - [0.0, *ours][step]) for rate, step in zip(theirs, nearest, strict=True)) / PEAK_LR
+    """The most that they differ at the same share of the run, over the peak."""
+    nearest = (ours[min(len(ours) - 1, round(step * len(ours) / len(theirs)))] for step in range(len(theirs)))
+    return max(abs(their - our) for their, our in zip(theirs, nearest, strict=True)) / PEAK_LR
 
 
 def report(theirs: list[Outcome], ours: list[Outcome]) -> None:

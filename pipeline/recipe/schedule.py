@@ -45,9 +45,13 @@ class Schedule:
         if self.stages and (stage := stage_at(self.stages, step)).lr:
             start, end = stage.lr
             return end + (start - end) * (stage.last_step - step) / stage.steps
-        settings, span, done = self.settings, self.span, min(self.span, self._done(step))
+        if step == 0:
+            return 0.0
+        settings, span = self.settings, self.span
+        # `linear` is Trainer's schedule to the step, and Trainer goes by the steps before this one.
+        done = min(span, self._done(step - 1 if settings.schedule == "linear" else step))
         warmup = self.warmup_steps if settings.warmup_steps is None else self._done(self.warmup_steps)
-        if done <= warmup:
+        if warmup and done <= warmup:
             return done / max(1, warmup)
         if settings.schedule == "cosine":
             height = (1 + math.cos(math.pi * (done - warmup) / (span - warmup))) / 2

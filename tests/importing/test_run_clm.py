@@ -76,7 +76,8 @@ def test_the_optimizer_the_schedule_and_the_batch_are_trainers(flags):
         for name in each
     }
     assert decays == {names[parameter]: group["weight_decay"] for group in groups for parameter in group["params"]}
-    theirs = [arguments.learning_rate * trainer.lr_scheduler.lr_lambdas[0](step) for step in range(1, 41)]
+    steps = range(40) if ours.schedule == "linear" else range(1, 41)  # The others are a step ahead of Trainer's.
+    theirs = [arguments.learning_rate * trainer.lr_scheduler.lr_lambdas[0](step) for step in steps]
     assert [Schedule(ours, 40).learning_rates(step)["lr"] for step in range(1, 41)] == pytest.approx(theirs, abs=1e-12)
 
 

@@ -27,12 +27,14 @@ def test_cosine_warms_up_and_ends_at_its_floor():
     assert learning_rates(schedule, 1, 10, 60, 110) == pytest.approx([0.1, 1, 0.55, 0.1])
 
 
-def test_linear_is_the_schedule_of_transformers():
+def test_linear_is_trainers_schedule_to_the_step():
     from transformers import get_linear_schedule_with_warmup
 
     theirs = get_linear_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)], lr=1), 5, 50).lr_lambdas[0]
     schedule = Schedule(OptimizerSettings(lr=1, schedule="linear", warmup_fraction=0.085), 50)
-    assert learning_rates(schedule, *range(1, 51)) == pytest.approx([theirs(step) for step in range(1, 51)])
+    assert learning_rates(schedule, *range(1, 51)) == pytest.approx(
+        [theirs(steps_before) for steps_before in range(50)]
+    )
 
 
 def test_wsd_holds_the_peak_and_then_decays_linearly():
