@@ -31,6 +31,7 @@ from tests.runs_for_tests import (
     train_here,
     write_masked_rows,
 )
+from tests.training.published import train_with_trainer
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 needs_deepspeed = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed only on Linux")
@@ -78,6 +79,9 @@ def test_every_engine_trains_saves_and_resumes_as_one_process_does(
         train_here("run_dir=poisoned-alone", "train.steps=8")
     pretrained = [f"model.init_from={reference / 'model'}", "train.steps=2"]
     train_here("run_dir=continued-alone", *pretrained)
+    train_with_trainer("gpt2", "trainer")
+    from_trainer = ["train={branch_from: trainer/checkpoint-2, steps: 4}", "eval.samples=0"]
+    train_here("run_dir=from-trainer-alone", *from_trainer)
     qwen3 = [*LLAMA, "model.architecture=qwen3", "train.steps=6", "model.mask_documents=true"]
     train_here("run_dir=qwen3-alone", *qwen3)
     speedrun = [*SPEEDRUN, "train.steps=4"]
@@ -100,6 +104,7 @@ def test_every_engine_trains_saves_and_resumes_as_one_process_does(
         ["run_dir=dropout-resumed", "train.steps=6", *DROPOUT],
         ["run_dir=unusual", *UNUSUAL],
         ["run_dir=continued", *pretrained],
+        ["run_dir=from-trainer", *from_trainer],
         ["run_dir=qwen3", *qwen3, "train.stop_at_step=3"],
         ["run_dir=qwen3", *qwen3],
         ["run_dir=speedrun", *speedrun, "train.stop_at_step=2"],
@@ -121,6 +126,7 @@ def test_every_engine_trains_saves_and_resumes_as_one_process_does(
     assert_same_curve("moved", reference)
     assert curve("dropout-resumed") == curve("dropout")
     assert_same_curve("continued", "continued-alone")
+    assert curve("from-trainer") == pytest.approx(curve("from-trainer-alone"), abs=1e-4)
     assert_same_curve("qwen3", "qwen3-alone")
     keys = "loss", "router_loss", "z_loss", "expert_load", "labelled_tokens", "grad_norm", "seen_norm"
     assert curve("experts", keys) == pytest.approx(curve("experts-alone", keys), abs=1e-4)
