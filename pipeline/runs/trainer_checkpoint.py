@@ -65,7 +65,7 @@ class TrainerCheckpoint:
     @property
     def tokens(self) -> int | None:
         """Trainer counts them only with `include_num_input_tokens_seen`."""
-        return self._state.get("num_input_tokens_seen") or None
+        return self._state["num_input_tokens_seen"] or None
 
     @property
     def checksum(self) -> str:
@@ -123,8 +123,9 @@ class TrainerCheckpoint:
     def _state(self) -> dict[str, Any]:
         try:
             state = json.loads((self.path / TRAINER_STATE).read_bytes())
-            return dict(state) | {"global_step": int(state["global_step"])}
-        except (OSError, ValueError, KeyError, TypeError):
+            tokens = int(state.get("num_input_tokens_seen") or 0)
+            return dict(state) | {"global_step": int(state["global_step"]), "num_input_tokens_seen": tokens}
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise UserError(
                 f"{self.path} is not a whole checkpoint: {TRAINER_STATE} is missing or unreadable. Choose another."
             ) from None

@@ -31,6 +31,8 @@ def settled_generation(
     if set(ends) != set(as_ids(original.eos_token_id)):
         settings.eos_token_id = as_named(ends)
     settings.update(**_corrected_start_and_padding(original.to_dict(), tokenizer))
+    if recipe.model.init_from and recipe.model.use_cache is not None:  # Trainer's checkpoints have it off.
+        settings.use_cache = recipe.model.use_cache
     if settings != original:
         settings._from_model_config = False  # or transformers 4 would make it again from config.json
     return settings
