@@ -31,17 +31,17 @@ def prepare(
 
     from pipeline.cluster import pretrained
     from pipeline.corpus import statistics
-    from pipeline.runs.lineage import prepare_corpus
     from pipeline.tasks.loading import load_tasks
     from pipeline.terminal.display import printable
     from pipeline.training import refusals
+    from pipeline.training.corpus import corpus_for_model
 
     origin = refusals.check_run(loaded)
     load_tasks(loaded.eval.tasks, data.cache_dir)
     if model := pretrained.needed_by(loaded):
         pretrained.fetch(model)
     refusals.check_training(loaded, origin)
-    prepared = prepare_corpus(loaded, to_train=False)
+    prepared = corpus_for_model(loaded, to_train=False)
     if not Processes.from_launcher().is_main:
         return
     for name, number, text in statistics.first_blocks(prepared, data.block_size, show):

@@ -72,6 +72,7 @@ def evaluate(
     tasks: Annotated[list[str] | None, typer.Option("--task", metavar="TASK...", help=_TASKS_HELP)] = None,
     limit: Annotated[int | None, typer.Option(metavar="N", help="Score a fixed sample of N of each task.")] = None,
     shots: Annotated[int | None, typer.Option(metavar="K", help="Solved examples before each question.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Ask tasks' questions through the chat template.")] = False,
     all_checkpoints: Annotated[bool, typer.Option("--all-checkpoints", help="Score each of a run's.")] = False,
     per_file: Annotated[bool, typer.Option("--per-file", help="Score each file by itself.")] = False,
     block_size: BlockSize = None,
@@ -95,6 +96,8 @@ def evaluate(
         raise UserError("Give either files to measure perplexity on, or --task and the tasks to score.")
     if not tasks and (limit is not None or shots is not None):
         raise UserError("--limit counts a task's examples, and --shots its solved ones. Files are measured whole.")
+    if chat and not tasks:
+        raise UserError("--chat is for tasks. Give --task, or leave it out.")
     check_tasks(tasks)  # before waiting for torch
 
     from pipeline.evaluation.checkpoints import evaluate_each
@@ -123,13 +126,15 @@ def evaluate(
             stride=stride,
             limit=limit,
             shots=shots,
+            chat=chat,
             **reading,
         )
         values, text = {"evaluations": lines}, _each_as_text(lines)
     elif tasks:
         refuse_options_for_files(stride, reading)
-        scored = evaluate_tasks(model, tasks, block_size=block_size, limit=limit, shots=shots)
-        footer = f"{scored.model}, with {scored.block_size:,} tokens of context and standard errors."
+        scored = evaluate_tasks(model, tasks, block_size=block_size, limit=limit, shots=shots, chat=chat)
+        asked = f"{scored.model}, through its chat template" if chat else scored.model
+        footer = f"{asked}, with {scored.block_size:,} tokens of context and standard errors."
         values, text = asdict(scored), f"{_task_table([(None, scored.tasks)])}\n\n{footer}"
     else:
         result = evaluate(model, files or None, block_size=block_size, stride=stride, **reading)
@@ -155,11 +160,15 @@ def generate(
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable. By default a fresh one.")] = None,
     start_token: Annotated[bool, typer.Option("--start-token", help="The prompt begins a document.")] = False,
     chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt. Without one, hold a conversation.")] = False,
+    tools: Annotated[Path | None, typer.Option(metavar="FILE", help="With --chat: a JSON list of tools.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Continue a prompt, fill a gap after it, or answer it."""
-    from pipeline.evaluation.generation import check_chats, generate
+    from pipeline.evaluation.chats import check_chats, read_tools
+    from pipeline.evaluation.generation import generate
     from pipeline.evaluation.inputs import Model, load
+
+    schemas = read_tools(tools) if tools else None
 
     def reply(to: Model, given: str | list[dict[str, str]]) -> str:
         result = generate(
@@ -174,6 +183,7 @@ def generate(
             seed=seed,
             start_token=start_token,
             chat=chat,
+            tools=schemas,
             on_text=None if as_json else _printer("" if chat else prompt),
         )
         if as_json:

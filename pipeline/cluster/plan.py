@@ -16,10 +16,11 @@ from pipeline.recipe import Recipe
 from pipeline.recipe.shipped import LAUNCH, find
 from pipeline.runs.branching import Origin, find_origin
 from pipeline.runs.epochs import with_length_for_corpus, with_length_for_tokens, with_recorded_length
-from pipeline.runs.lineage import missing_corpus, prepare_corpus
+from pipeline.runs.lineage import missing_corpus
 from pipeline.runtime.hardware import GPUS, named
 from pipeline.runtime.processes import Processes
 from pipeline.terminal.console import size, stderr
+from pipeline.training.corpus import corpus_for_model
 from pipeline.training.planned_model import planned_model
 
 
@@ -61,7 +62,7 @@ def _with_length(recipe: Recipe, origin: Origin) -> tuple[Recipe, list[str]]:
         return recipe, []
     with suppress(UserError), stderr.capture():  # a plan needs no data
         if not missing_corpus(recipe):
-            return with_length_for_corpus(recipe, prepare_corpus(recipe, to_train=False), origin), []
+            return with_length_for_corpus(recipe, corpus_for_model(recipe, to_train=False), origin), []
     listed = dict(zip(recipe.data.names, source_tokens(recipe), strict=True))
     sizes = {name: listed[name] for name in recipe.trained_sources}
     if unseen := [name for name, tokens in sizes.items() if tokens is None]:

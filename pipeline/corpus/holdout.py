@@ -9,7 +9,7 @@ from pipeline.corpus.source_text import Round, SourceText
 from pipeline.listing.sizes import BYTES_PER_TOKEN
 from pipeline.store import ranges
 from pipeline.store.cache import key_of
-from pipeline.store.documents import documents_of, offsets_of
+from pipeline.store.documents import conversation_starts, documents_of, offsets_of
 from pipeline.store.stream import Joined, Selection, TokenStream
 from pipeline.store.tokens import Tokens
 from pipeline.tokenization.tokenizer import Tokenizer
@@ -66,7 +66,7 @@ def hash_split_works(is_held: np.ndarray, share: float) -> bool:
 def _held_out(first: Round, share: float, is_limited: bool, tokenizer: Tokenizer) -> Selection:
     documents, base = first.documents(), first.stream.base
     is_held = is_held_out(documents, share)
-    by_position = not hash_split_works(is_held, share)
+    by_position = not hash_split_works(is_held[conversation_starts(documents)], share)
     if by_position:
         start = _cut(base, documents, share, tokenizer)
         kept = ranges.between(
@@ -85,7 +85,9 @@ def _cut(tokens: Tokens, documents: np.ndarray, share: float, tokenizer: Tokeniz
     """Where the last `share` of the bytes begins. Conversations are counted instead, and none is cut."""
     offsets = offsets_of(documents)
     if tokens.is_masked:
-        return int(offsets[max(1, len(documents) - max(1, round(len(documents) * share)))])
+        bounds = np.append(offsets[conversation_starts(documents)], offsets[-1])
+        count = len(bounds) - 1
+        return int(bounds[max(1, count - max(1, round(count * share)))])
     ends = np.cumsum(documents["text_bytes"] + np.int64(1))  # A document's start counts as a byte.
     cut_bytes = max(1, ends[-1] - max(1, round(int(ends[-1]) * share)))
     row = min(int(ends.searchsorted(cut_bytes, side="right")), len(documents) - 1)

@@ -15,9 +15,12 @@ from pipeline.ingest.documents import check_readable
 from pipeline.ingest.format_detection import refuse_whole_dataset
 from pipeline.ingest.inputs import Input
 from pipeline.recipe.schema import DataSettings, TrainedTokenizer
+from pipeline.recipe.schema.data import CHAT_DATE
 from pipeline.store.cache import Cache, key_of
-from pipeline.terminal.console import say
+from pipeline.terminal.console import say, say_unused
 from pipeline.tokenization.cache import Choice, cached_tokenizer, kept_tokenizer, obtain_tokenizer
+from pipeline.tokenization.templates.completeness import check_template
+from pipeline.tokenization.templates.files import refuse_other_files
 from pipeline.tokenization.tokenizer import Tokenizer
 from pipeline.workers.workspace import Workspace
 
@@ -42,6 +45,8 @@ def preparing(data: DataSettings, record: dict[str, Any] | None, context: Contex
             _check_readable(entries)
             tokenizer = new_tokenizer(data, entries, workspace)
         require_chat_template(tokenizer, entries)
+        tokenizer = tokenizer.dated(data.chat_date)
+        _check_chat_template(data, tokenizer, entries)
         preparation = Preparation(data, context, earlier, entries, tokenizer, workspace)
         untokenized = [text.entry for text in preparation.texts if not text.is_tokenized]
         for entry in untokenized:
@@ -70,7 +75,9 @@ def missing(data: DataSettings, record: dict[str, Any] | None, context: Context)
     if tokenizer is None:
         lacking = "the trained tokenizer" if is_trained else f"the tokenizer {data.tokenizer}"
         return [lacking, *(f"the tokens of {each.name}" for each in wanted)]
-    preparation = Preparation(data, context, earlier, entries, tokenizer, workspace_for(data, entries, cache))
+    preparation = Preparation(
+        data, context, earlier, entries, tokenizer.dated(data.chat_date), workspace_for(data, entries, cache)
+    )
     needed = preparation.tokens_needed()
     for text in preparation.texts:
         if text.entry.gone and not text.is_tokenized:
@@ -113,6 +120,17 @@ def require_chat_template(tokenizer: Tokenizer, entries: Sequence[Entry]) -> Non
         raise UserError(
             "`format: chat` needs a chat template, and the tokenizer has none. Set data.chat_template=chatml."
         )
+
+
+def _check_chat_template(data: DataSettings, tokenizer: Tokenizer, entries: Sequence[Entry]) -> None:
+    has_chats = any(entry.wanted.source.format == "chat" for entry in entries)
+    if data.chat_template:
+        refuse_other_files(data.chat_template, str(tokenizer.chat_template))
+        check_template(tokenizer.template, f"data.chat_template {data.chat_template}")
+    elif has_chats:
+        check_template(tokenizer.template, f"The chat template of {data.tokenizer}")
+    if data.chat_date != CHAT_DATE and "chat_date" not in tokenizer.config:
+        say_unused("data.chat_date", "there is no chat template that writes the date")
 
 
 def warn_of_late_tasks(data: DataSettings, tasks: Sequence[str], screened_for: Sequence[str]) -> None:

@@ -5,27 +5,28 @@ Each block of it begins with a document, or goes on with one that is longer than
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self, TypeVar
 
 import numpy as np
 
-from pipeline.corpus.selections import Passages, digest_of_pieces, is_example, passages_of
+from pipeline.corpus.selections import Passages, bytes_and_labels, digest_of_pieces, is_example, passages_of
 from pipeline.corpus.sorting import is_among
+from pipeline.corpus.whole_turns import fitting_lengths
 from pipeline.store import pieces, ranges
 from pipeline.store.cache import key_of
-from pipeline.store.documents import DOCUMENT, documents_of
+from pipeline.store.documents import conversation_starts, documents_of
 from pipeline.store.pieces import Pieces
 from pipeline.store.ranges import Ranges
 from pipeline.store.shards import Marking
-from pipeline.store.stream import Selection, TokenStream, Totals
-from pipeline.store.tokens import TokenType
+from pipeline.store.stream import Joined, Selection, TokenStream, Totals
+from pipeline.tokenization.tokenizer import Tokenizer
 from pipeline.workers.task import save_arrays
 from pipeline.workers.workspace import Workspace
 
 # Stored runs depend on the result. Other rules need a new number, and the old ones kept for old runs.
-_RULES = 2
+_RULES = 3
 _WAITING_DOCUMENTS = 1024
 _WAITING_TOKENS = 2**23
 # A long document fills a gap of more than this share of a block, at the cost of one more cut.
@@ -58,6 +59,7 @@ class _Batch:
 class _PackingTask:
     folder: Path
     block_size: int
+    one_per_block: bool
 
     def result(self, batch: _Batch) -> Path:
         return self.folder / f"{batch.key}-order.npz"
@@ -68,7 +70,8 @@ class _PackingTask:
     def work(self, batch: _Batch, threads: int) -> Iterator[int]:
         """Saves the documents' numbers in their new order, and between them counts of padding, negated."""
         documents = (range(number, number + length) for number, length in enumerate(batch.lengths.tolist()))
-        order = [-each if isinstance(each, int) else each.start for each in arranged(documents, self.block_size)]
+        in_blocks = (_each_alone if self.one_per_block else arranged)(documents, self.block_size)
+        order = [-each if isinstance(each, int) else each.start for each in in_blocks]
         save_arrays(self.result(batch), order=np.array(order, np.int64))
         yield batch.size
 
@@ -84,16 +87,24 @@ class _Contents:
     is_cut_short: np.ndarray
     """The rest of its document has been read. A token of padding follows it, so that no end is learnt there."""
     is_masked: bool
-    too_long: np.ndarray
-    """The table's rows of the conversations that fit no block."""
+    too_long: Passages
+    """The conversations that are longer than a block."""
+    kept_stops: np.ndarray
+    """Where the whole turns that fit end, in each of those."""
 
     @classmethod
-    def of(cls, passages: Passages, selected: Ranges, token_type: TokenType, block_size: int) -> Self:
-        fits = ~is_example(passages.rows, token_type) | (passages.stops - passages.starts <= block_size)
+    def of(cls, passages: Passages, selected: Ranges, tokens: Joined, block_size: int) -> Self:
+        is_conversation = is_example(passages.rows, tokens.type)
+        # A stage with shorter blocks has read the beginning of some. The rest of those can't be learned without it.
+        is_remnant = is_conversation & ~passages.begins_document
+        is_too_long = is_conversation & ~is_remnant & (passages.stops - passages.starts > block_size)
+        too_long, stops = passages.where(is_too_long), passages.stops.copy()
+        stops[is_too_long] = too_long.starts + fitting_lengths(tokens, too_long.starts, block_size)
         goes_on = ~passages.ends_document & ranges.contains(selected, passages.stops)
-        columns = (passages.starts, passages.stops, ~passages.begins_document, goes_on)
-        starts, stops, needs_start, is_cut_short = (column[fits] for column in columns)
-        return cls(starts, stops, needs_start, is_cut_short, token_type.is_masked, passages.rows[~fits])
+        is_packed = ~is_remnant & (stops > passages.starts)
+        columns = (passages.starts, stops, ~passages.begins_document, goes_on)
+        starts, packed_stops, needs_start, is_cut_short = (column[is_packed] for column in columns)
+        return cls(starts, packed_stops, needs_start, is_cut_short, tokens.is_masked, too_long, stops[is_too_long])
 
     @property
     def lengths(self) -> np.ndarray:
@@ -120,46 +131,63 @@ class _Contents:
         return Pieces.of(origins.ravel(), counts.ravel())
 
 
-def packed(
-    stream: TokenStream, block_size: int, workspace: Workspace, name: str, only: Ranges | None = None
-) -> TokenStream:
-    """The stream's documents, or `only` these positions of its base. A conversation that fits no block is left out."""
-    key = key_of(["packed", _RULES, stream.path.name, stream.digest, block_size, only is None or ranges.to_text(only)])
-    target = stream.path.with_name(f"packed-{key}")
-    with workspace.opened():
-        if not workspace.has(target):
-            kept = stream.pieces.origins() if only is None else only
-            selection = _packed(stream, kept, _PackingTask(workspace.folder / target.name, block_size), workspace, name)
-            workspace.make_once(target, lambda draft: selection.write(draft, target))
-    return TokenStream(target)
+@dataclass(frozen=True)
+class Packer:
+    workspace: Workspace
+    tokenizer: Tokenizer
+    one_per_block: bool = False
+    """For conversations, if the model can't keep packed ones apart."""
+
+    def packed(self, stream: TokenStream, block_size: int, name: str, only: Ranges | None = None) -> TokenStream:
+        """The stream's documents, or `only` these positions of its base.
+
+        A conversation that is longer than a block keeps the whole turns that fit, if any do.
+        """
+        workspace, one_per_block = self.workspace, self.one_per_block and stream.is_masked
+        what = [stream.path.name, stream.digest, only is None or ranges.to_text(only)]
+        target = stream.path.with_name(f"packed-{key_of([_RULES, what, block_size, one_per_block])}")
+        with workspace.opened():
+            if not workspace.has(target):
+                task = _PackingTask(workspace.folder / target.name, block_size, one_per_block)
+                selection = self._selection(stream, stream.pieces.origins() if only is None else only, task, name)
+                workspace.make_once(target, lambda draft: selection.write(draft, target))
+        return TokenStream(target)
+
+    def _selection(self, stream: TokenStream, kept: Ranges, task: _PackingTask, name: str) -> Selection:
+        """Its totals are for the whole of `stream`, whatever is `kept`."""
+        documents, selected = documents_of(stream.base), stream.pieces.origins()
+
+        def by_batch() -> Iterator[_Contents]:
+            return (_Contents.of(each, selected, stream.base, task.block_size) for each in passages_of(documents, kept))
+
+        batches = [_Batch(number, contents.lengths) for number, contents in enumerate(by_batch())]
+        self.workspace.share(task, batches, f"{name}, packing")
+        parts, lost, too_long = [], np.zeros(3, np.int64), 0
+        for batch, contents in zip(batches, by_batch(), strict=True):
+            with np.load(task.result(batch)) as found:
+                order = found["order"]
+            parts.append(contents.in_order(order, task.block_size, is_last=batch is batches[-1]))
+            is_lost = contents.kept_stops == contents.too_long.starts
+            tails = replace(contents.too_long, starts=contents.kept_stops, begins_document=is_lost)
+            lost += is_lost.sum(), *bytes_and_labels(tails, stream.base, self.tokenizer)
+            too_long += len(conversation_starts(tails.rows))
+        in_blocks, (lost_documents, lost_bytes, lost_labels) = Pieces.end_to_end(parts), lost.tolist()
+        is_padding = in_blocks.table[1, :-1] <= pieces.PADDING_AFTER_DOCUMENT
+        padding = max(0, int(np.diff(in_blocks.table[0])[is_padding].sum()) - 1)
+        totals = Totals(
+            stream.documents - lost_documents, max(1, stream.text_bytes - lost_bytes), stream.labelled - lost_labels
+        )
+        marking = Marking(stream.is_masked, padding, packed_from=stream.digest)
+        notes = {"block_size": task.block_size, "too_long": too_long if lost_labels else 0, "lost_labels": lost_labels}
+        return Selection(stream.base, in_blocks, totals, digest_of_pieces(in_blocks, stream.digest), marking, notes)
 
 
-def _packed(stream: TokenStream, kept: Ranges, task: _PackingTask, workspace: Workspace, name: str) -> Selection:
-    """Its totals are for the whole of `stream`, whatever is `kept`."""
-    documents, selected = documents_of(stream.base), stream.pieces.origins()
-
-    def by_batch() -> Iterator[_Contents]:
-        return (_Contents.of(each, selected, stream.type, task.block_size) for each in passages_of(documents, kept))
-
-    batches = [_Batch(number, contents.lengths) for number, contents in enumerate(by_batch())]
-    workspace.share(task, batches, f"{name}, packing")
-    parts, too_long = [], [np.empty(0, DOCUMENT)]
-    for batch, contents in zip(batches, by_batch(), strict=True):
-        with np.load(task.result(batch)) as found:
-            order = found["order"]
-        parts.append(contents.in_order(order, task.block_size, is_last=batch is batches[-1]))
-        too_long.append(contents.too_long)
-    in_blocks, left_out = Pieces.end_to_end(parts), np.concatenate(too_long)
-    is_padding = in_blocks.table[1, :-1] <= pieces.PADDING_AFTER_DOCUMENT
-    padding = max(0, int(np.diff(in_blocks.table[0])[is_padding].sum()) - 1)
-    totals = Totals(
-        documents=stream.documents - len(left_out),
-        text_bytes=max(1, stream.text_bytes - int(left_out["text_bytes"].sum())),
-        labelled=stream.labelled - int(left_out["labelled"].sum()),
-    )
-    marking = Marking(stream.is_masked, padding, packed_from=stream.digest)
-    notes = {"block_size": task.block_size, "too_long": len(left_out)}
-    return Selection(stream.base, in_blocks, totals, digest_of_pieces(in_blocks, stream.digest), marking, notes)
+def _each_alone(documents: Iterable[Document], block_size: int) -> Iterator[Document | int]:
+    """As `arranged`, but no two share a block."""
+    for document in documents:
+        yield document
+        if padding := -len(document) % block_size:
+            yield padding
 
 
 def arranged(documents: Iterable[Document], block_size: int) -> Iterator[Document | int]:

@@ -7,9 +7,10 @@ from functools import cached_property, partial
 from itertools import count, takewhile
 from typing import Any
 
-from pipeline.corpus import holdout, packing
+from pipeline.corpus import holdout
 from pipeline.corpus.ancestors import Ancestors, WantedSet
 from pipeline.corpus.benchmarks import Benchmarks
+from pipeline.corpus.packing import Packer
 from pipeline.corpus.prepared import Context, Corpus, PreparedSource, validation_sets
 from pipeline.corpus.records import CorpusRecord, History, ListingRecord, Outcome, SourceRecord, Trained
 from pipeline.corpus.request import Entry, benchmark_sources, decisive_settings
@@ -27,7 +28,14 @@ from pipeline.tokenization.cache import Choice
 from pipeline.tokenization.tokenizer import Tokenizer
 from pipeline.workers.workspace import Workspace
 
-_KINDS_LEFT_OUT = {"empty": "empty", "duplicates": "duplicate", "contaminated": "contaminated", "broken": "broken"}
+_KINDS_LEFT_OUT = {
+    "empty": "empty",
+    "duplicates": "duplicate",
+    "contaminated": "contaminated",
+    "broken": "broken",
+    "skipped": "not to be learned",
+}
+_FATES = {"broken": "broken", "skipped": "skipped", "cut": "cut short"}
 
 
 @dataclass
@@ -66,6 +74,7 @@ class Preparation:
         """A run keeps the text that it began with, whatever tasks it gains."""
         self.benchmarks = Benchmarks(benchmark_sources(data, self.tasks), data.decontaminate is None, workspace.cache)
         self._filters = Filters(workspace, tokenizer, self.benchmarks, data.dedup)
+        self._packer = Packer(workspace, tokenizer, context.one_per_block)
         known = (self._resumed.after if self._resumed else context.history).validated
         self._ancestors = Ancestors(workspace, tokenizer, context.history.trained, known)
         self._packs_sets = not for_tokenizer
@@ -77,7 +86,13 @@ class Preparation:
     @cached_property
     def corpus(self) -> Corpus:
         sources = tuple(self._prepared(source, self._packs_sets) for source in self._sources)
-        return Corpus(self._tokenizer, sources, self._record, changed_files=self._changed_files())
+        return Corpus(
+            self._tokenizer,
+            sources,
+            self._record,
+            changed_files=self._changed_files(),
+            one_per_block=self._context.one_per_block,
+        )
 
     def tokens_needed(self) -> dict[SourceText, float]:
         """Estimated from the listings, for the sources whose files are here."""
@@ -161,7 +176,9 @@ class Preparation:
         by_key, packs = {}, self._data.packing == "documents"
         for key, (source, text) in trained.items():
             held_out, block_sizes = source.candidate.whole if source.candidate else None, self._block_sizes(text)
-            by_key[key] = TrainingRounds(text, held_out, self._filters, key, block_sizes, packs, frozen.get(key))
+            by_key[key] = TrainingRounds(
+                text, held_out, self._filters, self._packer, key, block_sizes, packs, frozen.get(key)
+            )
             source.rounds = by_key[key]
         self._filters.set_lists |= self._resumed.set_lists if self._resumed else {}
         self._filters.sequence = [(by_key[key], index) for key, index in sequence]
@@ -233,7 +250,7 @@ class Preparation:
         validation = source.validation
         # Plain text is validated on as a stream in any case, so that the two ways of packing can be compared.
         if packed and validation and validation.is_masked:
-            validation = packing.packed(validation, self._block_size_for(validation), self._workspace, source.name)
+            validation = self._packer.packed(validation, self._block_size_for(validation), source.name)
         if source.text is None:
             return PreparedSource(source.name, None, None, validation, is_listed=True, extra=True)
         wanted = source.text.entry.wanted
@@ -262,8 +279,10 @@ class Preparation:
         outcome = self._outcome(source)
         counts = [f"{outcome.left_out[key]:,} {kind}" for key, kind in _KINDS_LEFT_OUT.items() if outcome.left_out[key]]
         if counts:
-            first = f" The first broken one: {outcome.first_broken}" if outcome.first_broken else ""
-            say(f"{source.name}: documents left out: {', '.join(counts)}.{first}")
+            say(f"{source.name}: documents left out: {', '.join(counts)}.")
+        for reason in outcome.reasons:
+            where = f"{'such as' if reason.rows > 1 else 'at'} {reason.description}"
+            say(f"{source.name}: {reason.rows:,} {_FATES[reason.fate]}, {where}")
         for warning in outcome.warnings:
             say(f"{source.name}: warning: {warning}")
         if outcome.by_position:
@@ -318,6 +337,7 @@ class Preparation:
             set_lists={key: digests for key, digests in self._filters.set_lists.items() if key in used_sets},
             streams=[each.digest for each in validated],
             tasks=self.tasks,
+            one_per_block=self._context.one_per_block,
             screened_for=screened_for,
             before=before,
             after=History(trained=trained, validated=validated, screened_for=screened_for),
@@ -339,8 +359,9 @@ class Preparation:
         )
 
 
-def tokenizer_settings(data: DataSettings) -> str:
-    options = Choice.of(data).options_key
+def tokenizer_settings(data: DataSettings, options: list | None = None) -> str:
+    """`options` take the place of those that `data` has."""
+    options = options or Choice.of(data).options_key
     if isinstance(data.tokenizer, str):
         return key_of([data.tokenizer, *options] if options else data.tokenizer)
     return key_of([data.tokenizer.as_key, [decisive_settings(source) for source in data.sources], *options])

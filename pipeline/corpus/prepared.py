@@ -27,6 +27,8 @@ class Context:
     """With only the run's own steps. Without them, all of every source is prepared whose weight isn't 0."""
     rounds_begun: Mapping[str, float] = field(default_factory=dict)
     """For a branch: by cursor, the number of rounds that its parent had begun to read. Infinite after an epoch."""
+    one_per_block: bool = False
+    """Whether each conversation gets a block to itself, since the model can't keep packed ones apart."""
 
 
 class Rounds(ABC):
@@ -74,7 +76,7 @@ class Rounds(ABC):
         """So many tokens will be read from that round on, which can therefore be tokenized together."""
 
     def packed(self, selection: TokenStream, block_size: int, only: Ranges | None = None) -> TokenStream:
-        """As `packing.packed`."""
+        """As `Packer.packed`."""
         return selection
 
 
@@ -127,6 +129,8 @@ class Corpus:
     """In words, since the run began, of the sources that now have other tokens."""
     order_seed: int | None = None
     """In place of the recipe's, for the order of blocks."""
+    one_per_block: bool = False
+    """Whether each conversation has a block to itself."""
 
     @property
     def trained(self) -> dict[str, Rounds]:
@@ -135,11 +139,6 @@ class Corpus:
     @property
     def sets(self) -> list[ValidationSet]:
         return validation_sets(self.sources)
-
-    @property
-    def isolates_documents(self) -> bool:
-        """Whether training must keep attention within documents, whatever `model.mask_documents` says."""
-        return any(rounds.is_masked for rounds in self.trained.values())
 
 
 def validation_sets(sources: Sequence[PreparedSource]) -> list[ValidationSet]:

@@ -12,6 +12,7 @@ from typing import Any, Self
 import orjson
 from pydantic import BaseModel
 
+from pipeline.ingest.reasons import Reason
 from pipeline.listing.files import InputFile
 from pipeline.listing.hub_client import commit_in
 
@@ -142,6 +143,10 @@ class Outcome:
     contaminated: int = 0
     broken: int = 0
     first_broken: str | None = None
+    skipped: int = 0
+    """Conversations that are marked as not to be learned."""
+    reasons: list[Reason] = field(default_factory=list)
+    """Why rows were broken, skipped or cut short."""
     lost_bytes: int = 0
     """Text that the tokenizer dropped or made into unknown tokens."""
     warnings: list[str] = field(default_factory=list)
@@ -150,7 +155,7 @@ class Outcome:
 
     @property
     def left_out(self) -> dict[str, int]:
-        names = ("empty", "broken", "duplicates", "contaminated", "held_out_copies")
+        names = ("empty", "broken", "skipped", "duplicates", "contaminated", "held_out_copies")
         return {name: getattr(self, name) for name in names}
 
 
@@ -179,6 +184,8 @@ class CorpusRecord(BaseModel):
     """The digests of the validation sets."""
     tasks: list[str]
     """Those whose text was dropped because `data.decontaminate` is not set."""
+    one_per_block: bool = False
+    """The model can't keep packed conversations apart."""
     screened_for: list[str]
     before: History
     after: History

@@ -33,6 +33,9 @@ class Passages:
     begins_document: np.ndarray
     ends_document: np.ndarray
 
+    def where(self, is_chosen: np.ndarray) -> "Passages":
+        return Passages(*(column[is_chosen] for column in vars(self).values()))
+
 
 def passages_of(documents: np.ndarray, kept: Ranges) -> Iterator[Passages]:
     """A batch of documents at a time, which bounds the memory that working with them takes."""
@@ -57,7 +60,7 @@ def selection_of(
     """`documents` is the table of `base`. Without a `base_digest`, the tokens are hashed however many they are."""
     begun, text_bytes, labelled, longest, middles = 0, 0, 0, 0, [np.empty(0, np.int64)]
     for passages in passages_of(documents, kept):
-        more_bytes, more_labels = _bytes_and_labels(passages, base, tokenizer)
+        more_bytes, more_labels = bytes_and_labels(passages, base, tokenizer)
         text_bytes, labelled = text_bytes + more_bytes, labelled + more_labels
         begun += int(passages.begins_document.sum())
         longest = max(longest, longest_example(passages.rows, base.type))
@@ -77,7 +80,7 @@ def digest_of_pieces(pieces: Pieces, base_digest: str) -> str:
     return digest.hexdigest()
 
 
-def _bytes_and_labels(passages: Passages, base: Joined, tokenizer: Tokenizer) -> tuple[int, int]:
+def bytes_and_labels(passages: Passages, base: Joined, tokenizer: Tokenizer) -> tuple[int, int]:
     """The table has them for whole documents. Parts of documents are read."""
     rows, starts, stops = passages.rows, passages.starts, passages.stops
     is_whole = passages.begins_document & passages.ends_document & (rows["text_bytes"] > 0)

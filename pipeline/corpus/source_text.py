@@ -1,7 +1,7 @@
 """A source's tokenized text, round by round, before anything is selected from it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -11,15 +11,18 @@ import xxhash
 
 from pipeline.corpus.records import Outcome, TextRecord
 from pipeline.corpus.request import Entry, unavailable
-from pipeline.corpus.selections import is_example, longest_example
+from pipeline.corpus.selections import longest_example
+from pipeline.corpus.whole_turns import TooLong
 from pipeline.errors import UserError
 from pipeline.filesystem.atomic import write_json
+from pipeline.ingest.examples import AS_BYTES, THROUGH_TEMPLATE
 from pipeline.ingest.parts import Part
-from pipeline.ingest.readers import HOW_TO_SKIP, BrokenRow, Span, can_split
+from pipeline.ingest.readers import HOW_TO_SKIP, Span, can_split
+from pipeline.ingest.reasons import Reason
 from pipeline.ingest.rounds import RoundPlan, text_bytes_of
-from pipeline.ingest.tokenizing import READING, PartReceipt, Tokenizing, findings_in, joined
+from pipeline.ingest.tokenizing import READING, PartReceipt, Tokenizing, findings_in, joined, reasons_in
 from pipeline.store.cache import key_of
-from pipeline.store.documents import documents_of, read_table
+from pipeline.store.documents import conversation_starts, documents_of, read_table
 from pipeline.store.pieces import Pieces
 from pipeline.store.shards import MANIFEST
 from pipeline.store.stream import Joined, Selection, TokenStream, Totals
@@ -49,8 +52,8 @@ class SourceText:
         self.name, self.source = entry.wanted.name, entry.wanted.source
         self._bytes_per_token, self.for_tokenizer = bytes_per_token, for_tokenizer
         self._rounds: dict[int, Round] = {}
-        self._too_long: dict[int, tuple[int, str]] = {}
-        """By round, the number of conversations that fit no block, and what to say of the first."""
+        self._too_long: dict[int, list[Reason]] = {}
+        """By round, the conversations that don't fit whole in any block."""
 
     @property
     def is_tokenized(self) -> bool:
@@ -143,33 +146,49 @@ class SourceText:
             assert self.entry.recorded
             return replace(self.entry.recorded.outcome, duplicates=0, contaminated=0, held_out_copies=0)
         receipts = [each for index in sorted(self._rounds) for each in self._rounds[index].receipts]
-        findings, too_long = findings_in(receipts), list(self._too_long.values())
-        first = next((receipt.first_broken_row for _, receipt in receipts if receipt.broken), None)
+        findings, reasons = findings_in(receipts), list(reasons_in(receipts).described())
+        for fate in ("broken", "cut"):
+            found = [
+                each for reasons_of_round in self._too_long.values() for each in reasons_of_round if each.fate == fate
+            ]
+            reasons += [replace(found[0], rows=sum(each.rows for each in found))] if found else []
         return Outcome(
             store=self.facts.store,
             empty=sum(receipt.empty for _, receipt in receipts),
-            broken=sum(receipt.broken for _, receipt in receipts) + sum(number for number, _ in too_long),
-            first_broken=first.description() if first else too_long[0][1] if too_long else None,
+            broken=sum(each.rows for each in reasons if each.fate == "broken"),
+            first_broken=next((each.description for each in reasons if each.fate == "broken"), None),
+            skipped=sum(each.rows for each in reasons if each.fate == "skipped"),
+            reasons=reasons,
             lost_bytes=findings["lost"].size,
             warnings=findings.warnings(self.source),
             reading=READING,
         )
 
     def check_lengths(self, index: int, block_size: int) -> None:
-        """A conversation that is longer than the longest block that it could be in is a broken row."""
+        """For the longest block that a conversation could be in. One of which no answer fits is a broken row."""
         found = self.round(index)
         if found.stream.notes["longest_example"] <= block_size:
             return
-        documents = found.documents()
-        rows = np.flatnonzero(is_example(documents, found.stream.type) & (documents["tokens"] > block_size))
-        tokens = int(documents["tokens"][rows[0]])
-        problem = f"it has {tokens:,} tokens, and must fit whole in a block of {block_size:,}. Raise data.block_size"
-        description = self._broken_row(found, documents, int(rows[0]), problem)
-        if not self.source.skip_bad_rows:
-            raise UserError(f"{description} {HOW_TO_SKIP}")
-        if len(rows) == len(documents) and index == 0:
-            raise UserError(f"The source {self.name} has no documents to use ({len(rows):,} broken). {description}")
-        self._too_long[index] = len(rows), description
+        documents, key = found.documents(), key_of(["too long", found.stream.path.name, block_size])
+        too_long = TooLong(
+            **self.workspace.cache.worked_out(key, lambda: asdict(TooLong.of(documents, found.stream.base, block_size)))
+        )
+        reasons = []
+        if too_long.cut:
+            problem = f"it is longer than a block of {block_size:,} tokens, and keeps the whole turns that fit"
+            reasons.append(Reason("cut", problem, too_long.cut, self._place(found, documents, too_long.first_cut)))
+        if too_long.lost:
+            problem = f"not even its first answer ends within a block of {block_size:,} tokens. Raise data.block_size"
+            lost = Reason("broken", problem, too_long.lost, self._place(found, documents, too_long.first_lost))
+            if not self.source.skip_bad_rows:
+                needed = f"The longest conversation needs {found.stream.notes['longest_example']:,}."
+                raise UserError(f"{lost.description} {needed} {HOW_TO_SKIP}")
+            if lost.rows == len(conversation_starts(documents)) and index == 0:
+                raise UserError(
+                    f"The source {self.name} has no documents to use ({lost.rows:,} broken). {lost.description}"
+                )
+            reasons.append(lost)
+        self._too_long[index] = reasons
 
     def stored(self, name: str, select: Callable[[], Selection]) -> TokenStream:
         """A stream in this source's store. If it isn't there, all processes call `select`, and one writes it."""
@@ -189,11 +208,15 @@ class SourceText:
     @cached_property
     def _tokenizing(self) -> Tokenizing:
         found = self.entry.require_files(self.workspace.cache)
-        return Tokenizing(self.name, found, self.tokenizer, self.workspace, chats_as_bytes=self.for_tokenizer)
+        return Tokenizing(
+            self.name, found, self.tokenizer, self.workspace, AS_BYTES if self.for_tokenizer else THROUGH_TEMPLATE
+        )
 
     @property
     def _tokenizer_key(self) -> str:
-        return key_of([self.tokenizer.digest, self.tokenizer.chat_template if self.source.format == "chat" else None])
+        tokenizer = self.tokenizer
+        template = [tokenizer.chat_templates, tokenizer.config.get("chat_date")]
+        return key_of([tokenizer.digest, template if self.source.format == "chat" else None])
 
     @cached_property
     def _first_receipts(self) -> tuple[list[PartReceipt], int]:
@@ -206,9 +229,10 @@ class SourceText:
             if any(receipt.segment for _, receipt in receipts):
                 self._size_later_rounds(receipts)
                 return receipts, index + 1
-        counts = {name: sum(getattr(receipt, name) for _, receipt in receipts) for name in ("empty", "broken")}
+        reasons, empty = reasons_in(receipts), sum(receipt.empty for _, receipt in receipts)
+        counts = {"empty": empty, "broken": reasons.count("broken"), "skipped": reasons.count("skipped")}
         found = ", ".join(f"{number:,} {kind}" for kind, number in counts.items() if number) or "no rows"
-        first = next((receipt.first_broken_row for _, receipt in receipts if receipt.broken), None)
+        first = reasons.first("broken") or reasons.first("skipped")
         remedy = first.description() if first else "Check its files and text_field."
         raise UserError(f"The source {self.name} has no documents to use ({found}). {remedy}")
 
@@ -259,16 +283,17 @@ class SourceText:
             return None
         return whole_stream(self.workspace.cache.stores / text.store / text.rounds[index])
 
-    def _broken_row(self, found: Round, documents: np.ndarray, row: int, problem: str) -> str:
+    def _place(self, found: Round, documents: np.ndarray, row: int) -> str:
+        """The file and line of a row of the round's table."""
         if not found.receipts:
-            return f"A row of {self.name}: {problem}."
+            return f"a row of {self.name}"
         parts = [part for part, receipt in found.receipts if receipt.segment]
         position = int(documents["tokens"][:row].sum(dtype=np.int64))
         span = parts[np.searchsorted(found.stream.base.starts, position, side="right") - 1].spans[
             documents["span"][row]
         ]
         span = span if can_split(span.file, self.source) else Span.whole(span.file)
-        return BrokenRow(span, int(documents["row"][row]), problem).description()
+        return span.place(int(documents["row"][row]))
 
 
 def whole_stream(path: Path) -> TokenStream | None:

@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from pipeline.corpus import packing
 from pipeline.corpus.benchmarks import Benchmarks
 from pipeline.corpus.duplicates import HASHES, find_duplicates
+from pipeline.corpus.packing import Packer
 from pipeline.corpus.prepared import Rounds
 from pipeline.corpus.records import RoundRecord, SourceRecord
 from pipeline.corpus.screening import ScannedText, Screener
@@ -63,6 +63,7 @@ class TrainingRounds(Rounds):
         text: SourceText,
         held_out: TokenStream | None,
         filters: Filters,
+        packer: Packer,
         cursor_key: str,
         block_sizes: Sequence[int],
         packs_documents: bool,
@@ -71,6 +72,7 @@ class TrainingRounds(Rounds):
         """`block_sizes` are those of the stages that read it. A run that resumes keeps the rounds that are `frozen`."""
         self.text, self.packs_documents, self.frozen = text, packs_documents, frozen
         self._held_out, self._filters, self._cursor_key, self._block_sizes = held_out, filters, cursor_key, block_sizes
+        self._packer = packer
         self.records: list[RoundRecord] = list(frozen.rounds) if frozen else []
         self._selections: dict[int, TokenStream] = {}
 
@@ -125,7 +127,7 @@ class TrainingRounds(Rounds):
                 self.text.tokenize_ahead(len(self.records), min(tokens, self._count_left(len(self.records)) or tokens))
 
     def packed(self, selection: TokenStream, block_size: int, only: Ranges | None = None) -> TokenStream:
-        return packing.packed(selection, block_size, self.text.workspace, self.text.name, only)
+        return self._packer.packed(selection, block_size, self.text.name, only)
 
     @property
     def stream(self) -> TokenStream:

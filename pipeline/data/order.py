@@ -156,5 +156,6 @@ class CursorOrder(BlockOrder):
             )
         if isinstance(first.tokens, TokenStream) and (too_long := first.tokens.notes.get("too_long")):
             self.notes.append(
-                f"note: {too_long:,} conversations of {name} are too long for this stage, which skips them."
+                f"note: {too_long:,} conversations of {name} are longer than this stage's blocks of {size:,} tokens. "
+                "It keeps the whole turns that fit, and skips those where none does."
             )

@@ -75,8 +75,8 @@ def _covers(stream: TokenStream, offsets: Sequence[int], block_size: int) -> boo
 
 def _fingerprint(stream: TokenStream, offsets: Sequence[int], block_size: int) -> str:
     if _covers(stream, offsets, block_size):
-        too_long = stream.notes.get("too_long")  # conversations, which packing has left out
-        return key_of([stream.unpacked_digest, too_long] if too_long else [stream.unpacked_digest])
+        lost = stream.notes.get("lost_labels")  # of conversations that are longer than a block
+        return key_of([stream.unpacked_digest, lost] if lost else [stream.unpacked_digest])
     if isinstance(offsets, range):
         return key_of([stream.digest, len(offsets) * block_size])
     return key_of([stream.digest, block_size, len(offsets)])

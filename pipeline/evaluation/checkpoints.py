@@ -8,6 +8,7 @@ from typing import Any
 import orjson
 
 from pipeline.errors import UserError
+from pipeline.evaluation.chats import task_prompts
 from pipeline.evaluation.inputs import check_counts, load_together
 from pipeline.evaluation.metrics import Scores
 from pipeline.evaluation.perplexity import Text, documents_in, refuse_options_for_files
@@ -38,6 +39,7 @@ def evaluate_each(
     stride: int | None = None,
     limit: int | None = None,
     shots: int | None = None,
+    chat: bool = False,
     **reading: Any,
 ) -> list[journal.Line]:
     """A line of evaluations.jsonl for each model: its `step` and `tokens`, if it is a run's, and `files` and `tasks`.
@@ -61,7 +63,7 @@ def evaluate_each(
         raise UserError("--per-file needs files. Give some, or leave it out.")
     for group in sources.values():
         documents_in(files=group, **reading)  # so that a wrong field is reported before a model is loaded
-    read, lines = read_tasks(tasks, limit, shots), list[journal.Line]()
+    read, lines = [] if chat else read_tasks(tasks, limit, shots), list[journal.Line]()
     with joined_processes():
         for name in models:
             try:
@@ -76,12 +78,15 @@ def evaluate_each(
                     key: Text.read(documents_in(files=group, **reading), loaded, block_size, stride)
                     for key, group in sources.items()
                 }
-                scorer = TaskScorer.of(loaded, read, block_size) if read else None
+                read = read_tasks(tasks, limit, shots, task_prompts(loaded)) if chat else read
+                scorer = TaskScorer.of(loaded, read, block_size, chat) if read else None
                 own_sets = None if files or tasks else RunSets.of(loaded, block_size)
             scores = {key: asdict(text.evaluate(loaded)) for key, text in texts.items()}
             if own_sets:
                 scores = {f"{key} (validation)": asdict(each) for key, each in own_sets.evaluate(loaded).sets.items()}
-            lines.append(_recorded(loaded, scores, scorer.evaluate(loaded).tasks if scorer else {}))
+            of_tasks = scorer.evaluate(loaded).tasks if scorer else {}
+            of_tasks = {f"{task} (chat)" if chat else task: each for task, each in of_tasks.items()}
+            lines.append(_recorded(loaded, scores, of_tasks))
             del loaded  # before the next is read
     if not lines:
         raise UserError(

@@ -13,13 +13,13 @@ from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from pipeline.errors import UserError
+from pipeline.evaluation import chats
 from pipeline.evaluation.detokenizer import Detokenizer, StopFinder
 from pipeline.evaluation.gaps import Gap
 from pipeline.evaluation.inputs import Model, check_counts, check_text, context_size, load, not_finite
 from pipeline.evaluation.predictor import Predictor
 from pipeline.model.loading import LoadedModel
 from pipeline.terminal.console import say
-from pipeline.tokenization.chat import encode_chat
 
 Writer = Callable[[list[int]], Iterator[int]]
 """From a prompt to the tokens that follow it, for ever."""
@@ -70,7 +70,7 @@ class TokenSampler:
 
 def generate(
     model: Model,
-    prompt: str | Sequence[Mapping[str, str]] = "",
+    prompt: str | Sequence[Mapping[str, Any]] = "",
     *,
     suffix: str | None = None,
     stop: str | Sequence[str] = (),
@@ -81,23 +81,27 @@ def generate(
     seed: int | None = None,
     start_token: bool = False,
     chat: bool = False,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     on_text: Callable[[str], object] | None = None,
 ) -> Generation:
     """Continue `prompt` until the model ends its document, writes a `stop` string, or has written `max_new_tokens`.
 
     With a `suffix`, the model fills the gap between the prompt and that.
     With `chat`, the prompt is a user's message, or a list of messages with a `role` and `content`, and the model
-    answers. `temperature` 0 is greedy. `start_token` presents the prompt as the beginning of a document.
+    answers. `tools` and `chat_template_kwargs` go to its template.
+    `temperature` 0 is greedy. `start_token` presents the prompt as the beginning of a document.
     `on_text` is given the continuation as it is written, in whole characters. torch's random state is left alone.
     """
     check_counts(max_new_tokens=max_new_tokens, top_k=top_k)
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(dict, prompt))
-    for message in messages:
-        check_text(message["content"], "The prompt")
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    conversation = chats.chat_of(messages, tools, chat_template_kwargs)
     check_text(suffix or "", "The suffix")
     is_chat, stops = chat or not isinstance(prompt, str), [stop] if isinstance(stop, str) else list(stop)
     if is_chat and suffix is not None:
         raise UserError("--suffix fills a gap in a document, and --chat answers a message. Choose one.")
+    if not is_chat and (tools or chat_template_kwargs):
+        raise UserError("--tools and chat_template_kwargs are for a chat template. Add --chat, or leave them out.")
     if "" in stops:
         raise UserError("--stop is empty, which would stop before the first token. Give the text to stop at.")
     sampler = TokenSampler(temperature, top_k, top_p)
@@ -107,8 +111,7 @@ def generate(
     end_ids = [named] if isinstance(named, int) else list(named or [])
     write_after = _writer(loaded, sampler, seed)
     if chat or not isinstance(prompt, str):
-        check_chats(loaded)
-        prompt_ids, end_ids = encode_chat(tokenizer, messages, add_generation_prompt=True), end_ids + tokenizer.stop_ids
+        prompt_ids, end_ids = chats.prompt_ids(loaded, conversation), end_ids + tokenizer.stop_ids
         tokens = write_after(prompt_ids)
     elif suffix is not None:
         gap = Gap.between(prompt, suffix, loaded, start_token)
@@ -148,14 +151,6 @@ def sample_each(model: Model, prompts: Sequence[str], *, seed: int = 0, **option
     """
     loaded, seeds = load(model), random.Random(seed)
     return [generate(loaded, prompt, seed=seeds.getrandbits(32), **options) for prompt in prompts]
-
-
-def check_chats(loaded: LoadedModel) -> None:
-    if not loaded.tokenizer.chat_template:
-        raise UserError(
-            f"{loaded.description} has no chat template. Leave out --chat, or train it on conversations with "
-            "data.chat_template."
-        )
 
 
 def _writer(loaded: LoadedModel, sampler: TokenSampler, seed: int) -> Writer:

@@ -37,7 +37,7 @@ def file_scores(task: Task, responses: Sequence[Response]) -> Scores:
     for metric, values in zip(task.metrics, zip(*judged, strict=True), strict=True):
         scores |= _perplexity(values) if metric == "perplexity" else _with_error(metric, *_mean(values))
     answers = [
-        (found[example.answer][0], f" {example.pairs[example.answer][1]}")
+        (found[example.answer][0], task.continuation(example.pairs[example.answer][1]))
         for example, found in zip(task.examples, by_example, strict=True)
     ]
     return {task.name: scores | _bits_per_byte(answers)}

@@ -12,6 +12,7 @@ import torch
 
 from pipeline.errors import UserError
 from pipeline.evaluation.answering import OnProgress, Sum, write_answers
+from pipeline.evaluation.chats import task_prompts
 from pipeline.evaluation.inputs import Model, check_counts, context_size, load_together, not_finite
 from pipeline.evaluation.likelihood import LikelihoodRequest, Likelihoods
 from pipeline.evaluation.metrics import Response, Scores, file_scores, harness_scores
@@ -21,7 +22,7 @@ from pipeline.model.loading import LoadedModel
 from pipeline.recipe.schema import TaskChoice
 from pipeline.runtime.devices import joined_processes, sum_over_processes
 from pipeline.runtime.processes import Processes
-from pipeline.tasks.files import Likelihood, Task
+from pipeline.tasks.files import ChatPrompt, Likelihood, Task
 from pipeline.tasks.harness import GenerationRequest, Rolling
 from pipeline.tasks.loading import AnyTask, load_tasks
 from pipeline.terminal.console import Progress
@@ -56,9 +57,15 @@ class TaskScorer:
         self._layouts: dict[bool, Likelihoods] = {}
 
     @classmethod
-    def of(cls, loaded: LoadedModel, tasks: Sequence[AnyTask], block_size: int | None = None) -> "TaskScorer":
-        """A scorer for a model that each of the launcher's processes holds whole."""
-        return cls(tasks, loaded.tokenizer, context_size(loaded, block_size), Processes.from_launcher())
+    def of(
+        cls, loaded: LoadedModel, tasks: Sequence[AnyTask], block_size: int | None = None, chat: bool = False
+    ) -> "TaskScorer":
+        """A scorer for a model that each of the launcher's processes holds whole.
+
+        With `chat`, the tasks were read through its template, so their text spells special tokens.
+        """
+        tokenizer = loaded.tokenizer.parsing_special_tokens if chat else loaded.tokenizer
+        return cls(tasks, tokenizer, context_size(loaded, block_size), Processes.from_launcher())
 
     def score(self, predictor: Predictor, sum_over_ranks: Sum = lambda tensor: tensor) -> Scores:
         """Every process gets all the scores. Those of a task on which the model predicts NaN are NaN.
@@ -133,22 +140,32 @@ class TaskScorer:
 
 
 def evaluate_tasks(
-    model: Model, tasks: TaskNames, *, limit: int | None = None, block_size: int | None = None, shots: int | None = None
+    model: Model,
+    tasks: TaskNames,
+    *,
+    limit: int | None = None,
+    block_size: int | None = None,
+    shots: int | None = None,
+    chat: bool = False,
 ) -> TaskEvaluation:
-    """Score `tasks`, which are names or files. Under a launcher, the processes share the examples."""
+    """Score `tasks`, which are names or files. Under a launcher, the processes share the examples.
+
+    With `chat`, each question is a user's message, and each solved example is an earlier turn.
+    """
     check_counts(block_size=block_size)
-    read = read_tasks(tasks, limit, shots)
+    read = [] if chat else read_tasks(tasks, limit, shots)  # A mistake in them should show before a model is loaded.
     with joined_processes():
         loaded = load_together(model)
-        return TaskScorer.of(loaded, read, block_size).evaluate(loaded)
+        read = read_tasks(tasks, limit, shots, task_prompts(loaded)) if chat else read
+        return TaskScorer.of(loaded, read, block_size, chat).evaluate(loaded)
 
 
-def read_tasks(tasks: TaskNames, limit: int | None, shots: int | None) -> list[AnyTask]:
+def read_tasks(tasks: TaskNames, limit: int | None, shots: int | None, chat: ChatPrompt | None = None) -> list[AnyTask]:
     check_counts(limit=limit)
     if shots is not None and shots < 0:
         raise UserError(f"--shots should be 0 or more, not {shots}.")
     names = [tasks] if isinstance(tasks, str | Path) else tasks
-    return load_tasks([TaskChoice(task=str(name), shots=shots) for name in names], limit=limit)
+    return load_tasks([TaskChoice(task=str(name), shots=shots) for name in names], limit=limit, chat=chat)
 
 
 def _encode(

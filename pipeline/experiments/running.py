@@ -17,12 +17,12 @@ from pipeline.recipe import Decides, Recipe
 from pipeline.runs import journal
 from pipeline.runs.branching import find_origin
 from pipeline.runs.identity import Identity, changes
-from pipeline.runs.lineage import prepare_corpus
 from pipeline.runs.mirror import Mirror
 from pipeline.runs.sampler import Sampler
 from pipeline.runtime.processes import under_launcher
 from pipeline.tasks.loading import load_tasks
 from pipeline.terminal.console import say, stderr
+from pipeline.training.corpus import corpus_for_model
 
 Corpora = dict[str, Corpus]
 """By the run's name."""
@@ -120,7 +120,7 @@ def _check_inputs(runs: Sequence[ExperimentRun]) -> Corpora:
             sources = run.recipe.data.model_dump_json(exclude={"sources": {"__all__": {"weight"}}})
             try:
                 with stderr.capture() if sources in described else nullcontext():  # It would only repeat itself.
-                    prepared[key] = prepare_corpus(run.recipe)
+                    prepared[key] = corpus_for_model(run.recipe)
                 described.add(sources)
             except UserError:
                 if run.has_result and not run.changed_data():  # Its files and tokens are gone, and its result stands.

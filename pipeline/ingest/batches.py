@@ -13,17 +13,18 @@ import numpy as np
 from pipeline.errors import UserError
 from pipeline.ingest import ready_ids
 from pipeline.ingest.coverage import Coverage
-from pipeline.ingest.examples import TokenizedExample, as_bytes, as_example
+from pipeline.ingest.examples import ChatRules, TokenizedExample, of_ids
 from pipeline.ingest.format_detection import Findings
 from pipeline.ingest.part_rows import PartRows, PlacedRow
 from pipeline.ingest.parts import Part
 from pipeline.ingest.readers import BrokenRow
 from pipeline.ingest.readers.rows import Conversation, LabelledIds
+from pipeline.ingest.reasons import Reasons
 from pipeline.recipe.schema import Source
 from pipeline.store import marks
 from pipeline.store.documents import DOCUMENT, set_hashes
 from pipeline.store.shards import token_dtype
-from pipeline.tokenization.encoder import Encoder
+from pipeline.tokenization.encoder import Encoder, Engine
 from pipeline.tokenization.tokenizer import Tokenizer
 
 _BATCH_ROWS, _BATCH_BYTES = 2**13, 2**21
@@ -37,8 +38,8 @@ class Reading:
     source: Source
     tokenizer: Tokenizer
     coverage: Coverage
-    chats_as_bytes: bool = False
-    """A conversation is the bytes of its messages, without a template. That is for training a tokenizer on."""
+    chat_rules: ChatRules
+    engine: Engine
 
     @property
     def dtype(self) -> np.dtype:
@@ -54,7 +55,7 @@ class TokenizedBatch:
     mistake: UserError | None = None
     """It is set aside, not raised: the rows before it are worth keeping."""
     empty: int = 0
-    broken: list[BrokenRow] = field(default_factory=list)
+    reasons: Reasons = field(default_factory=Reasons)
     findings: Findings = field(default_factory=Findings)
     documents: np.ndarray = field(default_factory=lambda: np.empty(0, DOCUMENT))
     tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
@@ -94,14 +95,15 @@ def tokenized_batches(
 def _read(
     reading: Reading, part: Part, skip: int, batch_rows: int, batch_bytes: int
 ) -> Generator[tuple[TokenizedBatch, _Usable], None, None]:
-    reader = PartRows(part, reading.source, reading.tokenizer)
+    reader = PartRows(part, reading.source, reading.tokenizer, reading.chat_rules.read)
     with closing(reader.read()) as rows:
         deque(islice(rows, skip), maxlen=0)
         reader.findings.tallies = {}
         while True:
             batch = TokenizedBatch()
             usable = _take(rows, batch, reading, batch_rows, batch_bytes)
-            batch.findings.tallies, reader.findings.tallies = reader.findings.tallies, {}
+            batch.findings.add(reader.findings.tallies)
+            reader.findings.tallies = {}
             batch.bytes_read = reader.bytes_read
             yield batch, usable
             if batch.last or batch.mistake:
@@ -116,32 +118,60 @@ def _take(
     row: Any
     try:
         for span, number, row in islice(rows, batch_rows):
-            if is_example := isinstance(row, Conversation | LabelledIds):
-                number, row = row.number, (as_bytes if reading.chats_as_bytes else as_example)(row, reading.tokenizer)
+            if isinstance(row, Conversation):
+                number, row = row.number, _tokenized_conversation(row, reading, batch)
+            elif isinstance(row, LabelledIds):
+                number, row = row.number, of_ids(row, reading.tokenizer)
             if isinstance(row, BrokenRow):
                 if not reading.source.skip_bad_rows:
                     raise row.error()
-                batch.broken.append(row)
-            elif len(row):
+                batch.reasons.note("broken", row.problem, row.span, row.number)
+            elif row is not None and len(row):
                 usable.rows.append(row)
                 usable.spans.append(span)
                 usable.numbers.append(number)
-                size += len(row) if isinstance(row, bytes) else len(row.content) if is_example else batch_bytes
-                if size >= batch_bytes:
-                    break
-            else:
+                size += len(row) if isinstance(row, bytes) else _size_of(row, batch_bytes)
+            elif row is not None:
                 batch.empty += 1
+            batch.rows += 1
+            if size >= batch_bytes:
+                break
     except UserError as error:
         batch.mistake = error
-    batch.rows = len(usable.rows) + len(batch.broken) + batch.empty
     batch.last = not batch.mistake and size < batch_bytes and batch.rows < batch_rows
     return usable
+
+
+def _size_of(row: TokenizedExample | np.ndarray, batch_bytes: int) -> int:
+    """A block of ids ends its batch."""
+    return batch_bytes if isinstance(row, np.ndarray) else sum(each.nbytes for each in row.sequences)
+
+
+def _tokenized_conversation(
+    row: Conversation, reading: Reading, batch: TokenizedBatch
+) -> TokenizedExample | BrokenRow | None:
+    """None for one that is not to be learned. What is skipped, cut or unused is noted in `batch`."""
+    unread = [name for name, value in row.chat.variables.items() if not _takes_effect(name, value, reading.tokenizer)]
+    batch.findings.note_unused([*row.unused, *(f"chat_template_kwargs.{name}" for name in unread)])
+    if not row.chat.learned:
+        batch.reasons.note("skipped", "it is marked as not to be learned", row.span, row.number)
+        return None
+    example = reading.chat_rules.tokenize(row, reading.tokenizer, reading.engine)
+    if isinstance(example, TokenizedExample) and example.cut:
+        batch.reasons.note("cut", example.cut, row.span, row.number)
+    return example
+
+
+def _takes_effect(variable: str, value: Any, tokenizer: Tokenizer) -> bool:
+    """An empty one has none to take."""
+    return value in (None, "", [], {}) or not tokenizer.chat_template or tokenizer.template.reads(variable)
 
 
 def _finish(batch: TokenizedBatch, usable: _Usable, reading: Reading, encoder: Encoder) -> TokenizedBatch:
     rows = usable.rows
     if not rows:
         return batch
+    spans, numbers = np.array(usable.spans), np.array(usable.numbers)
     if isinstance(rows[0], bytes):
         _tokenize(batch, rows, reading, encoder)
     elif isinstance(rows[0], np.ndarray):  # A block of ids ends its batch.
@@ -150,9 +180,11 @@ def _finish(batch: TokenizedBatch, usable: _Usable, reading: Reading, encoder: E
         if isinstance(ids := rows[-1], np.ndarray):  # Some of the source's rows have no labels.
             start_id = reading.tokenizer.start_id
             documents = np.split(ids, ready_ids.document_starts(ids, reading.tokenizer)[1:])
-            rows[-1:] = [TokenizedExample(marks.marked(each, start_id), each.tobytes(), False) for each in documents]
+            rows[-1:] = [TokenizedExample([marks.marked(each, start_id)], each.tobytes(), False) for each in documents]
         _take_examples(batch, rows, reading.tokenizer)
-    for column, values in (("span", usable.spans), ("row", usable.numbers)):  # The last row may be many documents.
+        counts = [len(example.sequences) for example in rows[: len(spans)]]
+        spans, numbers = np.repeat(spans, counts), np.repeat(numbers, counts)
+    for column, values in (("span", spans), ("row", numbers)):  # The last row may be many documents.
         batch.documents[column][: len(values)], batch.documents[column][len(values) :] = values, values[-1]
     return batch
 
@@ -175,10 +207,10 @@ def _tokenize(batch: TokenizedBatch, texts: list[bytes], reading: Reading, encod
 
 def _take_examples(batch: TokenizedBatch, examples: list[TokenizedExample], tokenizer: Tokenizer) -> None:
     batch.marked, batch.masked = True, any(each.masked for each in examples)
-    batch.tokens = np.concatenate([each.tokens for each in examples])
-    batch.documents = np.empty(len(examples), DOCUMENT)
-    set_hashes(batch.documents, [each.content for each in examples])
-    batch.documents["tokens"] = lengths = [len(each.tokens) for each in examples]
+    sequences = [sequence for each in examples for sequence in each.sequences]
+    batch.tokens, batch.documents = np.concatenate(sequences), np.empty(len(sequences), DOCUMENT)
+    set_hashes(batch.documents, [each.content for each in examples], [len(each.sequences) for each in examples])
+    batch.documents["tokens"] = lengths = list(map(len, sequences))
     starts = np.cumsum(lengths) - lengths
     batch.documents["labelled"] = np.add.reduceat(marks.is_labelled(batch.tokens), starts, dtype=np.uint32)
     sizes = marks.labelled_bytes(batch.tokens, tokenizer.token_bytes)

@@ -8,7 +8,8 @@ from itertools import islice
 from pipeline.errors import UserError
 from pipeline.ingest.format_detection import Findings, refuse_whole_dataset
 from pipeline.ingest.hub import dataset_files
-from pipeline.ingest.readers import BrokenRow, Conversation, Span, SpanReader, rows
+from pipeline.ingest.readers import BrokenRow, Conversation, ReadChat, Span, SpanReader, rows
+from pipeline.ingest.readers.conversations import read_conversation
 from pipeline.listing.files import ARCHIVES, FileListing, InputFile, list_files, selected
 from pipeline.listing.globs import Exclusions
 from pipeline.recipe.schema import Source
@@ -54,13 +55,15 @@ def as_declared(files: Iterable[InputFile], source: Source) -> list[InputFile]:
     return declared
 
 
-def read_utf8(source: Source, files: list[InputFile], warn: bool = False) -> Iterator[bytes]:
+def read_utf8(
+    source: Source, files: list[InputFile], warn: bool = False, read_chat: ReadChat = read_conversation
+) -> Iterator[bytes]:
     if source.format == "tokens":
         raise UserError(f"{files[0].location} has `format: tokens`, and text is needed here.")
     findings, unseen_bytes = Findings(), _bytes_in(files)
     for file in files:
         unseen_bytes -= file.size
-        for number, row in enumerate(SpanReader(Span.whole(file), source, findings).rows()):
+        for number, row in enumerate(SpanReader(Span.whole(file), source, findings, read_chat).rows()):
             if number == 0:
                 findings.refuse_if_mostly_mistaken(source, unseen_bytes)
             if text := _text_of(row, source):

@@ -1,48 +1,75 @@
 """Rows of which only some tokens have labels: conversations, and ids that come with `labels`."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import orjson
 
 from pipeline.ingest import ready_ids
+from pipeline.ingest.readers import ReadChat
+from pipeline.ingest.readers.conversations import read_conversation
 from pipeline.ingest.readers.rows import BrokenRow, Conversation, LabelledIds
 from pipeline.store import marks
-from pipeline.tokenization.chat import RefusedByTemplate, encode_with_labels
+from pipeline.tokenization.chat import MOST_CHARACTERS, chat_encoder
+from pipeline.tokenization.encoder import Engine
+from pipeline.tokenization.templates.template import RefusedByTemplate
 from pipeline.tokenization.tokenizer import Tokenizer
 
 
 class TokenizedExample(NamedTuple):
-    tokens: np.ndarray
-    """With their marks."""
+    sequences: list[np.ndarray]
+    """Each is a document's marked tokens. A conversation has several if its template rewrites earlier turns."""
     content: bytes
     """What decides whether it is held out, or a duplicate."""
-    masked: bool
+    masked: bool = True
+    cut: str | None = None
+    """Why its end is left out, if it is."""
 
 
-def as_example(row: Conversation | LabelledIds, tokenizer: Tokenizer) -> TokenizedExample | BrokenRow:
-    if isinstance(row, Conversation):
-        try:
-            ids, labelled = encode_with_labels(tokenizer, row.messages)
-        except RefusedByTemplate as error:
-            return BrokenRow(row.span, row.number, str(error))
-        content = content_of(row)
-    else:
-        ids, labelled = ready_ids.checked(row.ids, row.span.file.location, tokenizer), row.labelled
-        content = ids.tobytes()
-    masked = isinstance(row, Conversation) or not labelled[1:].all()
+@dataclass(frozen=True)
+class ChatRules:
+    """How the records of `format: chat` become tokens."""
+
+    name: str
+    read: ReadChat
+    tokenize: Callable[[Conversation, Tokenizer, Engine], TokenizedExample | BrokenRow]
+
+
+def of_ids(row: LabelledIds, tokenizer: Tokenizer) -> TokenizedExample:
+    ids = ready_ids.checked(row.ids, row.span.file.location, tokenizer)
+    masked = not row.labelled[1:].all()
     tokens = marks.marked(ids, None if masked else tokenizer.start_id)
-    tokens[~labelled] |= marks.UNLABELLED
+    tokens[~row.labelled] |= marks.UNLABELLED
     tokens[0] |= marks.START | marks.UNLABELLED
-    return TokenizedExample(tokens, content, masked)
+    return TokenizedExample([tokens], ids.tobytes(), masked)
 
 
-def as_bytes(row: Conversation | LabelledIds, tokenizer: Tokenizer) -> TokenizedExample:
-    """For the `bytes` tokenizer, and with no template."""
-    assert isinstance(row, Conversation), "no tokenizer is trained on ids"
+def _through_template(row: Conversation, tokenizer: Tokenizer, engine: Engine) -> TokenizedExample | BrokenRow:
+    try:
+        encoded = chat_encoder(tokenizer, engine).encode(row.chat)
+    except RefusedByTemplate as error:
+        return BrokenRow(row.span, row.number, str(error))
+    is_whole = encoded.answers == len(row.chat.learned)
+    cut = row.cut if is_whole else f"its answers' prompts come to over {MOST_CHARACTERS:,} characters"
+    return TokenizedExample(list(map(_marked, encoded.sequences)), row.content, cut=cut)
+
+
+def _marked(runs: list[np.ndarray]) -> np.ndarray:
+    tokens, start = np.concatenate(runs, dtype=marks.DTYPE, casting="unsafe"), 0
+    for number, run in enumerate(runs):
+        if number % 2 == 0:
+            tokens[start : start + len(run)] |= marks.UNLABELLED
+        start += len(run)
+    tokens[0] |= marks.START | marks.UNLABELLED
+    return tokens
+
+
+def _as_bytes(row: Conversation, tokenizer: Tokenizer, engine: Engine) -> TokenizedExample:
     ids = np.append(tokenizer.start_id, np.frombuffer(row.text.encode(), np.uint8))
-    return TokenizedExample(marks.marked(ids, tokenizer.start_id), content_of(row), masked=True)
+    return TokenizedExample([marks.marked(ids, tokenizer.start_id)], row.content)
 
 
-def content_of(conversation: Conversation) -> bytes:
-    return orjson.dumps(conversation.messages)
+THROUGH_TEMPLATE = ChatRules("template", read_conversation, _through_template)
+AS_BYTES = ChatRules("bytes", read_conversation, _as_bytes)
+"""The text of the messages under the `bytes` tokenizer, with no template. That is for training a tokenizer on."""

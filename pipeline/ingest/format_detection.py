@@ -7,7 +7,7 @@ import codecs
 import math
 import os
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -75,6 +75,7 @@ _SPLIT = re.compile(
     r"(?<![a-z])(?:train(?:ing)?|(test(?:ing)?|val(?:id(?:ation)?)?|dev|eval|h[eo]ld[-_]?out))(?:[-_]?(?:set|data))?(?![a-z])"
 )
 _CORPUS_EXTENSIONS = {"", ".txt", ".raw", ".tokens", ".bin", ".npy"}
+_UNUSED, _MOST_UNUSED = "unused: ", 30
 _DATASET_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
 
 
@@ -97,6 +98,15 @@ class Findings:
         if number or size_bytes:
             before = self[kind]
             self.tallies[kind] = Tally(before.number + number, before.size + size_bytes, before.first or first)
+
+    def note_unused(self, names: Iterable[str]) -> None:
+        """What a row of a conversation has that takes no effect."""
+        for name in names:
+            if _UNUSED + name not in self.tallies and len(self._unused()) < _MOST_UNUSED:
+                self.note(_UNUSED + name, 1)
+
+    def _unused(self) -> list[str]:
+        return [kind.removeprefix(_UNUSED)[:80] for kind in self.tallies if kind.startswith(_UNUSED)][:_MOST_UNUSED]
 
     def add(self, tallies: dict[str, Tally]) -> None:
         for kind, tally in tallies.items():
@@ -201,6 +211,8 @@ class Findings:
                 f"{unsplit.number:,} of {files:,} files, such as {unsplit.first}, end their lines with CR alone, where "
                 'split_on doesn\'t split. Convert them, or set `separator: "\\r"`.'
             )
+        if unused := self._unused():
+            said.append(f"its rows have what is unused: {', '.join(unused)}.")
         if source.separator and 0 < self["tokenized"].number <= self["text"].number == files:
             said.append(f"the separator {source.separator!r} divides none of the files. Check how it is spelled.")
         return said + self.check_dataset(source, self._files(), unseen_bytes=math.inf) + self.text_warnings()

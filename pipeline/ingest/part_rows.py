@@ -8,7 +8,8 @@ import numpy as np
 from pipeline.ingest import ready_ids
 from pipeline.ingest.format_detection import Findings
 from pipeline.ingest.parts import Part
-from pipeline.ingest.readers import Row, Span, SpanReader, can_split
+from pipeline.ingest.readers import ReadChat, Row, Span, SpanReader, can_split
+from pipeline.ingest.readers.conversations import read_conversation
 from pipeline.ingest.readers.rows import Conversation, LabelledIds
 from pipeline.listing.sizes import text_ratio
 from pipeline.recipe.schema import Source
@@ -22,8 +23,10 @@ _STEP, _WHOLE = 0x9E3779B9, 2**32
 
 
 class PartRows:
-    def __init__(self, part: Part, source: Source, tokenizer: Tokenizer) -> None:
-        self._part, self._source, self._tokenizer = part, source, tokenizer
+    def __init__(
+        self, part: Part, source: Source, tokenizer: Tokenizer, read_chat: ReadChat = read_conversation
+    ) -> None:
+        self._part, self._source, self._tokenizer, self._read_chat = part, source, tokenizer, read_chat
         self.findings = Findings()
         self._bytes_before = 0
         self._reader: SpanReader | None = None
@@ -37,7 +40,10 @@ class PartRows:
             is_exact = span.size == span.file.size or can_split(span.file, self._source)
             is_new = is_exact or span.start == 0  # Or else an earlier round has taken note of the file.
             self._reader = SpanReader(
-                span if is_exact else Span.whole(span.file), self._source, self.findings if is_new else None
+                span if is_exact else Span.whole(span.file),
+                self._source,
+                self.findings if is_new else None,
+                self._read_chat,
             )
             with closing(self._reader.rows()) as found:
                 rows: Iterator[Row] = found

@@ -16,7 +16,7 @@ from pipeline.filesystem.atomic import sync, write_json
 from pipeline.ingest.batches import Reading, TokenizedBatch, tokenized_batches
 from pipeline.ingest.format_detection import Findings, Tally
 from pipeline.ingest.parts import Part
-from pipeline.ingest.readers import BrokenRow, Span
+from pipeline.ingest.reasons import Reasons
 from pipeline.listing.files import InputFile
 from pipeline.listing.remote import DownloadFailed
 from pipeline.runtime.retrying import attempts
@@ -24,7 +24,7 @@ from pipeline.store import marks
 from pipeline.store.cache import Cache, discard, key_of, publish
 from pipeline.store.documents import DOCUMENT, offsets_of, write_table
 from pipeline.store.shards import Marking, ShardWriter, write_manifest
-from pipeline.tokenization.encoder import Encoder, Engine, shared_encoder
+from pipeline.tokenization.encoder import Encoder, shared_encoder
 
 RETRY_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 16, 32, 60, 60, 60, 60, 60)
 
@@ -44,16 +44,9 @@ class Receipt:
     marked: bool = False
     masked: bool = False
     empty: int = 0
-    broken: int = 0
-    first_broken: dict[str, Any] | None = None
+    reasons: list[dict[str, Any]] = field(default_factory=list)
+    """Of the rows that were broken, skipped or cut, as `Reasons` has them."""
     findings: dict[str, Tally] = field(default_factory=dict)
-
-    @property
-    def first_broken_row(self) -> BrokenRow | None:
-        if not self.first_broken:
-            return None
-        span, number, problem = (self.first_broken[key] for key in ("span", "number", "problem"))
-        return BrokenRow(Span(InputFile(**span["file"]), span["start"], span["stop"]), number, problem)
 
 
 @dataclass(frozen=True)
@@ -88,7 +81,6 @@ class TokenizingTask:
 
     name: str
     reading: Reading
-    engine: Engine
     receipts: Receipts
     workspace: Path
 
@@ -100,7 +92,7 @@ class TokenizingTask:
         return is_complete(self.receipts.of(part))
 
     def work(self, part: Part, threads: int) -> Iterator[int]:
-        encoder = shared_encoder(self.reading.tokenizer, self.engine, threads)
+        encoder = shared_encoder(self.reading.tokenizer, self.reading.engine, threads)
         while not is_complete(before := self.receipts.of(part)):
             for is_last in attempts(RETRY_SECONDS):
                 try:
@@ -179,8 +171,7 @@ def _count_rows(receipt: Receipt, batch: TokenizedBatch) -> None:
     receipt.masked |= batch.masked
     receipt.rows += batch.rows
     receipt.empty += batch.empty
-    receipt.broken += len(batch.broken)
-    receipt.first_broken = receipt.first_broken or next(map(asdict, batch.broken), None)
+    Reasons(receipt.reasons).add(batch.reasons.entries)
     Findings(receipt.findings).add(batch.findings.tallies)
 
 

@@ -3,17 +3,19 @@
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from pipeline.errors import UserError
 from pipeline.ingest.batches import Reading
 from pipeline.ingest.coverage import Coverage
+from pipeline.ingest.examples import THROUGH_TEMPLATE, ChatRules
 from pipeline.ingest.format_detection import Findings
 from pipeline.ingest.inputs import Input
 from pipeline.ingest.part_rows import PartRows
 from pipeline.ingest.parts import Part
-from pipeline.ingest.readers import HOW_TO_SKIP
+from pipeline.ingest.readers import HOW_TO_SKIP, Conversation
+from pipeline.ingest.reasons import Reasons
 from pipeline.ingest.rounds import text_bytes_of
 from pipeline.ingest.segments import Receipt, Receipts, TokenizingTask, is_complete
 from pipeline.store import marks
@@ -26,7 +28,7 @@ from pipeline.tokenization.encoder import Trial, try_engines
 from pipeline.tokenization.tokenizer import Tokenizer
 from pipeline.workers.workspace import Workspace
 
-READING = 4
+READING = 5
 """The version of the rules by which files become segments."""
 
 _SAMPLE_BYTES = 100_000
@@ -42,12 +44,12 @@ class Tokenizing:
     input: Input
     tokenizer: Tokenizer
     workspace: Workspace
-    chats_as_bytes: bool = False
+    chat_rules: ChatRules = THROUGH_TEMPLATE
 
     @cached_property
     def _receipts(self) -> Receipts:
         cache, source = self.workspace.cache, self.input.source
-        template = [self.tokenizer.config, self.chats_as_bytes] if source.format == "chat" else []
+        template = [self.tokenizer.fingerprint, self.chat_rules.name] if source.format == "chat" else []
         return Receipts(
             cache, cache.index / f"parts-{key_of([READING, self.input.reading, self.tokenizer.digest, template])}"
         )
@@ -64,36 +66,39 @@ class Tokenizing:
         source = self.input.source
         while (receipts := self.finished(parts)) is None:
             left = [part for part in parts if not is_complete(self._receipts.of(part))]
-            reading = Reading(source, self.tokenizer, Coverage(self.tokenizer), self.chats_as_bytes)
             trial = self._try_engines(left[0])
-            task = TokenizingTask(self.name, reading, trial.engine, self._receipts, self.workspace.folder)
+            reading = Reading(source, self.tokenizer, Coverage(self.tokenizer), self.chat_rules, trial.engine)
+            task = TokenizingTask(self.name, reading, self._receipts, self.workspace.folder)
             self._announce(left, len(parts) - len(left), trial)
-            self.workspace.share(task, left, self.name, threaded=True)
+            self.workspace.share(task, left, self.name, threaded=source.format != "chat")  # Jinja holds the GIL.
         findings_in(receipts).refuse_if_mostly_mistaken(source)
-        broken = next((receipt.first_broken_row for _, receipt in receipts if receipt.broken), None)
+        broken = reasons_in(receipts).first("broken")
         if broken and not source.skip_bad_rows:  # They were skipped for another recipe.
             raise UserError(f"{broken.description()} {HOW_TO_SKIP}")
         return receipts
 
     def _try_engines(self, part: Part) -> Trial:
         source = self.input.source
-        if source.format == "chat":
-            return Trial("tokenizers", "the chat template", tokens_per_byte=1 / 4)
         if source.format == "tokens":
             return Trial("tokenizers", "", tokens_per_byte=1 / 2)
         sample, room = [], _SAMPLE_BYTES
-        with closing(PartRows(part, source, self.tokenizer).read()) as rows:
-            for text in (row for _, _, row in rows if isinstance(row, bytes) and row):
+        with closing(PartRows(part, source, self.tokenizer, self.chat_rules.read).read()) as rows:
+            texts = (row.text.encode(errors="ignore") if isinstance(row, Conversation) else row for _, _, row in rows)
+            for text in (text for text in texts if isinstance(text, bytes) and text):
                 sample.append(text[:room].decode(errors="ignore"))
                 room -= len(text)
                 if room <= 0:
                     break
-        return try_engines(self.tokenizer, sample)
+        if source.format != "chat":
+            return try_engines(self.tokenizer, sample)
+        trial = try_engines(self.tokenizer.parsing_special_tokens, sample)
+        return replace(trial, description=f"the chat template and {trial.description}")
 
     def _announce(self, left: list[Part], finished: int, trial: Trial) -> None:
         files, cache = self.input.files, self.workspace.cache
         tokens = text_bytes_of(left) * trial.tokens_per_byte
-        needed = tokens * token_dtype(self.tokenizer.vocab_size).itemsize
+        is_chat = self.input.source.format == "chat"
+        needed = tokens * (marks.DTYPE if is_chat else token_dtype(self.tokenizer.vocab_size)).itemsize
         refuse_what_the_disk_cannot_hold(cache, {self.name: needed})
         listed_bytes = sum(file.size for file in files)
         taken_bytes = sum(part.size * (part.stratum[1] - part.stratum[0]) for part in left)
@@ -120,6 +125,13 @@ def findings_in(receipts: Sequence[PartReceipt]) -> Findings:
     for _, receipt in receipts:
         findings.add(receipt.findings)
     return findings
+
+
+def reasons_in(receipts: Sequence[PartReceipt]) -> Reasons:
+    reasons = Reasons()
+    for _, receipt in receipts:
+        reasons.add(receipt.reasons)
+    return reasons
 
 
 def refuse_what_the_disk_cannot_hold(cache: Cache, needed_bytes: Mapping[str, float]) -> None:

@@ -49,12 +49,11 @@ def can_be_carried_over(data: DataSettings, record: Mapping[str, Any], cache: Ca
         return False
 
 
-def released_record_of_sweep(run_dir: Path) -> dict[str, Any] | None:
-    """The corpus record of another run of the same sweep or ladder, if that is in an earlier format."""
+def released_run_of_sweep(run_dir: Path) -> Path | None:
+    """Another run of the same sweep or ladder, if its corpus record is in an earlier format."""
     for path in other_records_of_sweep(run_dir)[:1]:
         with suppress(OSError, ValueError, KeyError, TypeError):
-            record = json.loads(path.read_bytes())["corpus"]
-            return dict(record) if record["format"] < FORMAT else None
+            return path.parent if json.loads(path.read_bytes())["corpus"]["format"] < FORMAT else None
     return None
 
 

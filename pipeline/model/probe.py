@@ -46,14 +46,12 @@ class Capabilities:
     """Whether some get no gradient."""
 
 
-def check_model(recipe: Recipe, config: ModelConfig, masked: bool = False) -> None:
-    """Refuse what can't be trained as the recipe asks. `masked`: the prepared corpus has rows with labels."""
-    conversations = masked or any(source.format == "chat" for source in recipe.data.sources)
-    if not probe(config).isolates_documents and (recipe.model.mask_documents or conversations):
-        what = "model.mask_documents" if recipe.model.mask_documents else "A source of conversations"
+def check_model(recipe: Recipe, config: ModelConfig) -> None:
+    """Refuse what can't be trained as the recipe asks."""
+    if not probe(config).isolates_documents and recipe.model.mask_documents:
         raise UserError(
-            f"{what} needs documents not to see each other, and in transformers' {config.family.model_type} they "
-            "do, whatever their positions. Choose another architecture, or do without."
+            f"model.mask_documents needs documents not to see each other, and in transformers' "
+            f"{config.family.model_type} they do, whatever their positions. Choose another architecture, or do without."
         )
 
 

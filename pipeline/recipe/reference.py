@@ -54,7 +54,7 @@ def _table(prefix: str, section: type[Settings]) -> Iterator[str]:
 
 
 def _default(field: FieldInfo) -> str:
-    return "required" if field.is_required() else "`" + json.dumps(field.default).replace('"', "") + "`"
+    return "required" if field.is_required() else "`" + json.dumps(field.default, default=str).replace('"', "") + "`"
 
 
 def update_manual(path: str) -> None:

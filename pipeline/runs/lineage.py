@@ -10,7 +10,6 @@ from typing import Any
 from pydantic import ValidationError
 
 from pipeline.corpus import opening
-from pipeline.corpus.preparation import tokenizer_settings
 from pipeline.corpus.prepared import Context, Corpus
 from pipeline.corpus.records import FORMAT, History
 from pipeline.data.cursor import SourceTooShort
@@ -18,6 +17,7 @@ from pipeline.errors import UserError
 from pipeline.filesystem.links import paths_through_links
 from pipeline.listing.hub_client import optional_model_file
 from pipeline.migrations import corpora
+from pipeline.migrations.chat_templates import has_tokenizer_settings
 from pipeline.migrations.streams import preparation as released
 from pipeline.recipe import Recipe, Stage
 from pipeline.recipe.pretrained import tokenizer_of
@@ -48,14 +48,25 @@ class _Circumstances:
     order_seed: int | None = None
 
 
-def prepare_corpus(recipe: Recipe, to_train: bool = True) -> Corpus:
+def prepare_corpus(recipe: Recipe, to_train: bool = True, one_per_block: bool = False) -> Corpus:
     """With as much of each source as the rest of the run reads.
 
     Unless it is `to_train` on, a source that fills no block gets only a warning, so that people can try a few rows.
+    `one_per_block` is for a model that can't keep packed conversations apart. A run that has begun has it on record.
     """
     known = _circumstances(recipe)
+    if one_per_block or (known.record or {}).get("one_per_block"):
+        known = replace(known, context=replace(known.context, one_per_block=True))
     if known.record and known.keeps_released_rules:
         corpus = released.prepare(recipe.data, known.record, known.context, known.order_seed)
+        is_masked = [each.is_masked for each in corpus.trained.values()] + [
+            each.stream.is_masked for each in corpus.sets
+        ]
+        if one_per_block and any(is_masked):
+            raise UserError(
+                "This model can't keep packed conversations apart, and this run has to keep an earlier release's rules "
+                "for its data, which pack them. Start a new run from the model with model.init_from."
+            )
     else:
         with opening.preparing(recipe.data, known.record, known.context) as corpus:
             try:
@@ -141,8 +152,10 @@ def _circumstances(recipe: Recipe, may_download: bool = True) -> _Circumstances:
 
     if resumes:
         return _Circumstances(origin, context, record, record is not None and record["format"] < FORMAT)
-    if sibling := corpora.released_record_of_sweep(run.path):  # Its runs are compared, so they must read alike.
-        return _Circumstances(origin, context, record or sibling, keeps_released_rules=True)
+    if sibling := corpora.released_run_of_sweep(run.path):  # Its runs are compared, so they must read alike.
+        if record is None and (record := _corpus_record(RunFolder(sibling))):
+            context = replace(context, tokenizer=_stored_tokenizer(recipe, RunFolder(sibling), record))
+        return _Circumstances(origin, context, record, keeps_released_rules=True)
     if earlier and record and record["format"] < FORMAT and not corpora.can_be_carried_over(recipe.data, record, cache):
         return _Circumstances(origin, context, record, True, order_seed=earlier.read_identity().get("seed"))
     return _Circumstances(origin, context, record)
@@ -179,10 +192,19 @@ def _own_tokenizer(recipe: Recipe, run: RunFolder, record: dict[str, Any]) -> To
     """The name in the recipe may by now lead to another, or to none."""
     data, model = recipe.data, recipe.model.init_from
     is_inherited = model is not None and data.tokenizer == tokenizer_of(model)
-    if run.setup.is_dir() and (is_inherited or record["tokenizer"]["settings"] == tokenizer_settings(data)):
-        _refuse_late_fim(recipe, run)
-        with suppress(UserError):
-            return load_tokenizer(run.setup, *Choice.of(data).options)
+    if not run.setup.is_dir() or not (is_inherited or has_tokenizer_settings(record, data)):
+        return None
+    _refuse_late_fim(recipe, run)
+    with suppress(UserError):
+        return _stored_tokenizer(recipe, run, record) or load_tokenizer(run.setup, *Choice.of(data).options)
+    return None
+
+
+def _stored_tokenizer(recipe: Recipe, run: RunFolder, record: dict[str, Any]) -> Tokenizer | None:
+    """If it was made for the recipe's settings. It keeps the chat template and the markers that those gave it then."""
+    with suppress(UserError):
+        if run.setup.is_dir() and has_tokenizer_settings(record, recipe.data):
+            return load_tokenizer(run.setup, *replace(Choice.of(recipe.data), chat_template=None).options)
     return None
 
 

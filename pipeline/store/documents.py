@@ -27,9 +27,25 @@ DOCUMENT = np.dtype(
 )
 
 
-def set_hashes(documents: np.ndarray, contents: Sequence[bytes]) -> None:
+def set_hashes(documents: np.ndarray, contents: Sequence[bytes], counts: Sequence[int] | None = None) -> None:
+    """A conversation may be several documents, as `counts` says.
+
+    They have the same upper half, which puts them on one side of the held-out split. Their lower halves count up.
+    """
     halves = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, contents)), ">u8").reshape(-1, 2)
-    documents["hash_high"], documents["hash_low"] = halves.T
+    if counts is None:
+        documents["hash_high"], documents["hash_low"] = halves.T
+        return
+    documents["hash_high"], documents["hash_low"] = halves.repeat(counts, axis=0).T
+    firsts = np.repeat(np.cumsum(counts) - counts, counts)
+    documents["hash_low"] += (np.arange(len(documents)) - firsts).astype(np.uint64)
+
+
+def conversation_starts(documents: np.ndarray) -> np.ndarray:
+    """The rows that don't go on with the conversation of the row before."""
+    high, low = documents["hash_high"], documents["hash_low"]
+    goes_on = (high[1:] == high[:-1]) & (low[1:] == low[:-1] + np.uint64(1))
+    return np.flatnonzero(np.append(True, ~goes_on)[: len(documents)])
 
 
 def offsets_of(documents: np.ndarray) -> np.ndarray:

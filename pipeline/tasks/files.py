@@ -3,11 +3,11 @@
 import random
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Protocol, Self
 
 import orjson
 import xxhash
@@ -30,11 +30,19 @@ class Likelihood:
     continuation: str
 
 
+class ChatPrompt(Protocol):
+    """From messages to what a chat model is given."""
+
+    def __call__(self, messages: list[dict[str, Any]], add_generation_prompt: bool = True) -> str: ...
+
+
 @dataclass(frozen=True)
 class Example:
     pairs: list[tuple[str, str]]
     """A context and a continuation for each choice. One space goes between them."""
     answer: int = 0
+    shots: Sequence["Example"] = ()
+    """The solved ones that come before it."""
 
     @property
     def solved(self) -> str:
@@ -49,10 +57,30 @@ class Task:
     shots: int = 0
     sampled_from: int | None = None
     """How many examples the whole task has, if these are only a sample."""
+    chat: ChatPrompt | None = None
 
     @property
     def requests(self) -> list[Likelihood]:
-        return [Likelihood(context, f" {choice}") for example in self.examples for context, choice in example.pairs]
+        return [
+            Likelihood(self._prompt(example, context), self.continuation(choice))
+            for example in self.examples
+            for context, choice in example.pairs
+        ]
+
+    def continuation(self, choice: str) -> str:
+        """A chat's answer begins with no space. The harness keeps that of a passage's last word."""
+        return choice if self.chat and "perplexity" not in self.metrics else f" {choice}"
+
+    def _prompt(self, example: Example, context: str) -> str:
+        if self.chat is None:
+            return "".join(f"{shot.solved}\n\n" for shot in example.shots) + context
+        messages = []
+        for question, answer in (shot.pairs[shot.answer] for shot in example.shots):
+            messages += [
+                {"role": "user", "content": question},
+                {"role": "assistant", "content": self.continuation(answer)},
+            ]
+        return self.chat([*messages, {"role": "user", "content": context}])
 
     @property
     def documents(self) -> list[str]:
@@ -71,8 +99,7 @@ class Task:
                 if len(others := [other for other in pool if other != example]) < shots:
                     raise UserError(f"{self.name} has too few other examples for {shots} shots. Ask for {len(others)}.")
                 drawn = chance.sample(others, shots)
-            before = "".join(f"{other.solved}\n\n" for other in drawn[:shots])
-            examples.append(Example([(before + context, choice) for context, choice in example.pairs], example.answer))
+            examples.append(replace(example, shots=drawn[:shots]))
         return replace(self, examples=examples, shots=shots)
 
     def sample(self, limit: int | None) -> "Task":

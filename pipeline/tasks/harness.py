@@ -15,7 +15,7 @@ import yaml
 
 from pipeline.errors import UserError
 from pipeline.recipe.validation_errors import near_miss
-from pipeline.tasks.files import SHOTS_SEED, Likelihood, sample_numbers
+from pipeline.tasks.files import SHOTS_SEED, ChatPrompt, Likelihood, sample_numbers
 from pipeline.terminal.console import say, warn_once
 
 _MOST_NEW_TOKENS = 256  # the harness's default
@@ -75,7 +75,9 @@ class HarnessTask:
         return list(dict.fromkeys(map(_text, asked)))
 
 
-def load_harness_task(task: str, shots: int | None = None, limit: int | None = None) -> HarnessTask:
+def load_harness_task(
+    task: str, shots: int | None = None, limit: int | None = None, chat: ChatPrompt | None = None
+) -> HarnessTask:
     """`task` is a name, or a YAML file. Without `shots`, it has as many as its definition says."""
     import datasets
     import lm_eval.tasks  # noqa: F401 (an import may draw random numbers, so it comes before the seeding)
@@ -86,7 +88,7 @@ def load_harness_task(task: str, shots: int | None = None, limit: int | None = N
     try:
         with _seeded_as_the_harness():
             loaded = _load_file(path) if path.is_file() else _load_named(task)
-            totals = {name: _build_requests(name, each, shots, limit) for name, each in loaded["tasks"].items()}
+            totals = {name: _build_requests(name, each, shots, limit, chat) for name, each in loaded["tasks"].items()}
             subtasks = {name: _subtask(name, each, totals[name]) for name, each in loaded["tasks"].items()}
     except UserError:
         raise
@@ -140,7 +142,7 @@ def _load_file(path: Path) -> Any:
     return TaskManager(include_defaults=False).load([str(path)])
 
 
-def _build_requests(name: str, definition: Any, shots: int | None, limit: int | None) -> int:
+def _build_requests(name: str, definition: Any, shots: int | None, limit: int | None, chat: ChatPrompt | None) -> int:
     """Have the harness build the definition's `instances`. Returns how many examples it has without the limit."""
     if definition.config.unsafe_code or getattr(definition, "MULTIMODAL", False):
         needs = "runs the code that a model writes" if definition.config.unsafe_code else "has images or sound"
@@ -153,7 +155,12 @@ def _build_requests(name: str, definition: Any, shots: int | None, limit: int | 
     with _keeping_random_state():  # Each reading of `eval_docs` may shuffle, and the harness makes no such reading.
         total_examples = len(definition.eval_docs)
     with contextlib.redirect_stderr(io.StringIO()):  # a progress bar for each of MMLU's 57 subjects
-        definition.build_all_requests(samples=sample_numbers(total_examples, limit))
+        definition.build_all_requests(
+            samples=sample_numbers(total_examples, limit),
+            apply_chat_template=bool(chat),
+            fewshot_as_multiturn=bool(chat),
+            chat_template=chat,
+        )
     return total_examples
 
 

@@ -4,6 +4,7 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,7 +20,7 @@ from pipeline.listing.hub_client import require_repository
 from pipeline.recipe.schema import Source, TaskChoice
 from pipeline.recipe.validation_errors import near_miss
 from pipeline.store.cache import Cache, exists
-from pipeline.tasks.files import Task, has_questions, read_task
+from pipeline.tasks.files import ChatPrompt, Task, has_questions, read_task
 from pipeline.tasks.harness import HarnessTask, load_harness_task
 from pipeline.terminal.console import say
 
@@ -83,10 +84,12 @@ def missing_tasks(tasks: Tasks, cache_dir: str | Path | None = None) -> list[str
     ]
 
 
-def load_tasks(tasks: Tasks, cache_dir: str | Path | None = None, limit: int | None = None) -> list[AnyTask]:
+def load_tasks(
+    tasks: Tasks, cache_dir: str | Path | None = None, limit: int | None = None, chat: ChatPrompt | None = None
+) -> list[AnyTask]:
     """Read them, downloaded if need be. `limit` keeps a fixed sample of each. Processes may call this at once."""
     check_tasks(choices := _choices(tasks))
-    loaded = [_load(choice, Cache(cache_dir), limit) for choice in choices]
+    loaded = [_load(choice, Cache(cache_dir), limit, chat) for choice in choices]
     if twice := [name for name, uses in Counter(task.name for task in loaded).items() if uses > 1]:
         raise UserError(f"Several tasks are named {twice[0]}. Give each once.")
     return loaded
@@ -142,11 +145,11 @@ def _task_in(benchmark: Source) -> str | None:
     return None
 
 
-def _load(choice: TaskChoice, cache: Cache, limit: int | None) -> AnyTask:
+def _load(choice: TaskChoice, cache: Cache, limit: int | None, chat: ChatPrompt | None) -> AnyTask:
     name, path = task_name(choice.task), _fetch(choice.task, cache)
     if _needs_harness(choice.task):
-        return load_harness_task(choice.task, choice.shots, limit)
-    task = read_task(name, path).sample(limit)
+        return load_harness_task(choice.task, choice.shots, limit, chat)
+    task = replace(read_task(name, path).sample(limit), chat=chat)
     if not choice.shots:
         return task
     pool = read_task(name, _fetch(choice.task, cache, for_shots=True)).examples

@@ -9,11 +9,11 @@ from pathlib import Path
 from pipeline.listing.files import InputFile
 from pipeline.recipe.schema import DataSettings, TrainedTokenizer
 from pipeline.store.cache import Cache, exists, key_of, publish
+from pipeline.tokenization.templates.files import markers_of, read_chat_template
 from pipeline.tokenization.tokenizer import (
     COMPANION_FILES,
     Tokenizer,
     load_tokenizer,
-    read_chat_template,
 )
 
 _FORMAT = 2
@@ -103,4 +103,5 @@ def _key(choice: Choice) -> str:
     elif (path := Path(choice.origin)).exists():
         paths = sorted(path.iterdir()) if path.is_dir() else [path, *map(path.with_name, COMPANION_FILES)]
         origin = [[[file.location, file.size, file.changed] for file in map(InputFile.at, filter(Path.is_file, paths))]]
-    return key_of(["tokenizer", _FORMAT, *origin, *choice.options_key, *(["fim"] if choice.fim else [])])
+    markers = markers_of(read_chat_template(choice.chat_template)) if choice.chat_template else []
+    return key_of(["tokenizer", _FORMAT, *origin, *choice.options_key, *markers, *(["fim"] if choice.fim else [])])

@@ -1,109 +1,125 @@
-"""A conversation's ids, as transformers' `apply_chat_template` gives them, and which are the assistant's."""
+"""From a conversation to token ids, and which of them have labels."""
 
 import re
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
-import tokenizers
-from jinja2 import TemplateError
+import orjson
 
-from pipeline.errors import UserError
+from pipeline.tokenization.encoder import Encoder, Engine
+from pipeline.tokenization.templates.answers import Exchange, exchange_at, sequences_of
+from pipeline.tokenization.templates.chat import END_THINK, THINK, Chat, Message, with_texts_changed
+from pipeline.tokenization.templates.completeness import Completeness
+from pipeline.tokenization.templates.template import any_of
 from pipeline.tokenization.tokenizer import Tokenizer
 
-Message = dict[str, str]
+MOST_CHARACTERS = 2**26
+"""Of all of one conversation's renderings. Each answer has its own, so a long conversation's grow with its square."""
 
-# Unicode keeps these for a program's own use. One stands for an answer, and the others disguise special tokens.
-_ANSWER, *_DISGUISES = map(chr, range(0xFDD0, 0xFDF0))
+# While the template runs, a special token that a message spells has these after its first character. Unicode keeps
+# them for a program's own use. The second form is what a template makes of them if it writes JSON in ASCII.
+_DISGUISE = "\ufdd0\ufdd1"
+_ANY_DISGUISE = re.compile(rf"{_DISGUISE}|\\ufdd0\\ufdd1")
 
 
-class RefusedByTemplate(UserError):
-    """The template can't write this conversation."""
+class EncodedChat(NamedTuple):
+    sequences: list[list[np.ndarray]]
+    """Each training sequence as runs of ids that are in turn given and learned, beginning with one that is given."""
+    answers: int
+    """How many of those to be learned it has. It lacks the last ones of a conversation that is past the limit."""
 
 
-def encode_chat(tokenizer: Tokenizer, messages: list[Message], add_generation_prompt: bool = False) -> list[int]:
+class ChatEncoder:
     """Text in a message that spells a special token stays text."""
-    encoder = _encoder(tokenizer)
-    return encoder.encode(encoder.render(messages, add_generation_prompt))[0]
 
+    def __init__(self, tokenizer: Tokenizer, engine: Engine) -> None:
+        self._tokenizer, self._template = tokenizer, tokenizer.template
+        self._completeness = Completeness(self._template)
+        self._encoder = Encoder(tokenizer.parsing_special_tokens, engine, threads=1)
+        self._plain = replace(tokenizer, parses_special_tokens=False)
+        self._special = any_of(tokenizer.special_tokens)
+        self._special_in_json = any_of(orjson.dumps(token)[1:-1].decode() for token in tokenizer.special_tokens)
+        self._adds_space = tokenizer.token_bytes[tokenizer.encode("a")].sum() != 1
+        """SentencePiece's tokenizers put one before a text, so a part of a text can't be tokenized alone."""
 
-def encode_with_labels(tokenizer: Tokenizer, messages: list[Message]) -> tuple[np.ndarray, np.ndarray]:
-    """The ids, and whether each is of the assistant's words or of what ends its turn."""
-    encoder = _encoder(tokenizer)
-    text = encoder.render(messages)
-    ids, offsets = encoder.encode(text)
-    starts, stops = np.array(offsets).T
-    labelled = np.zeros(len(ids), bool)
-    for start, stop in encoder.answers(messages, text):
-        labelled |= (stops > start) & (starts < stop)
-    return np.array(ids), labelled
+    def prompt(self, chat: Chat) -> list[int]:
+        """The ids of the conversation and the generation prompt."""
+        text = self._template.render(self._prepared(chat), add_generation_prompt=True)
+        return self._encode([text])[0].tolist()
 
+    def encode(self, chat: Chat) -> EncodedChat:
+        chat, exchanges, room = self._prepared(chat), list[Exchange](), MOST_CHARACTERS
+        for index in chat.learned:
+            exchanges.append(exchange_at(self._template, chat, index))
+            room -= len(exchanges[-1].prompt)
+            if room < 0:
+                chat = replace(chat, messages=chat.messages[: index + 1], learned=chat.learned[: len(exchanges)])
+                break
+        self._completeness.check(chat, exchanges)
+        return EncodedChat(list(map(self._runs, sequences_of(exchanges))), len(exchanges))
 
-class _Encoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._backend = tokenizers.Tokenizer.from_str(tokenizer.spec)
-        self._plain_backend = tokenizers.Tokenizer.from_str(tokenizer.spec)
-        self._plain_backend.encode_special_tokens = True
-        special = sorted(tokenizer.special_tokens, key=len, reverse=True)
-        self._special_ids = set(map(self._backend.token_to_id, special))
-        self._special = re.compile("|".join(map(re.escape, special)))
-        self._closing = re.compile(rf"\s*(?:{self._special.pattern})")
-        # Only a token's first character is changed, so no offset moves.
-        self._disguises = dict(zip(sorted({token[0] for token in special}), _DISGUISES, strict=False))
-        self._restored = str.maketrans({disguise: first for first, disguise in self._disguises.items()})
+    def _prepared(self, chat: Chat) -> Chat:
+        chat = self._template.adapted(chat)
+        if not self._special_in_json.search(orjson.dumps([chat.messages, chat.tools, chat.variables]).decode()):
+            return chat
+        tools, variables = with_texts_changed([chat.tools, chat.variables], self._disguised, keys_too=True)
+        return Chat(list(map(self._disguised_message, chat.messages)), chat.learned, tools, variables)
 
-    def render(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
-        """With the messages' own special tokens in disguise."""
-        disguised = [{key: self._disguised(value) for key, value in message.items()} for message in messages]
-        try:
-            return self._tokenizer.render_chat(disguised, add_generation_prompt)
-        except TemplateError as error:
-            raise RefusedByTemplate(f"the chat template refuses the conversation ({error})") from None
+    def _disguised_message(self, message: Message) -> Message:
+        """The tags around an answer's reasoning are meant as tokens, if they are any, and templates look for them."""
+        meant = (THINK, END_THINK) if message["role"] == "assistant" else ()
+        return with_texts_changed(message, partial(self._disguised, meant=meant), keys_too=True)
 
-    def _disguised(self, text: str) -> str:
-        return self._special.sub(lambda token: self._disguises[token[0][0]] + token[0][1:], text)
+    def _disguised(self, text: str, meant: tuple[str, ...] = ()) -> str:
+        return self._special.sub(lambda m: m[0] if m[0] in meant else m[0][0] + _DISGUISE + m[0][1:], text)
 
-    def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids of a rendered conversation, and the characters that each stands for."""
-        whole = self._backend.encode(text, add_special_tokens=False)
-        if (restored := text.translate(self._restored)) == text:
-            return whole.ids, whole.offsets
-        ids, offsets, start = [], [], 0
-        marks = [mark for mark in zip(whole.ids, whole.offsets, strict=True) if mark[0] in self._special_ids]
-        for token, (stop, next_start) in (*marks, (-1, (len(text), len(text)))):
-            between = self._plain_backend.encode(restored[start:stop], add_special_tokens=False)
-            ids += [*between.ids, token]
-            offsets += [*((start + first, start + last) for first, last in between.offsets), (stop, next_start)]
-            start = next_start
-        return ids[:-1], offsets[:-1]
+    def _runs(self, texts: list[str]) -> list[np.ndarray]:
+        """No token reaches from a prompt into its answer, since in use the prompt is tokenized by itself.
 
-    def answers(self, messages: list[Message], text: str) -> list[tuple[int, int]]:
-        """Where in `text` each of the assistant's turns is, from its first word to the end of what closes it.
-
-        Few templates mark that, and some write a turn differently once others follow. So the conversation is written
-        again with a placeholder for each answer. What lies around the placeholders is the template's.
+        What follows an answer is tokenized behind the token that ended it, which may swallow white space.
         """
-        said = [self._disguised(message["content"]) for message in messages if message["role"] == "assistant"]
-        hollow = [{"role": "assistant", "content": _ANSWER} if m["role"] == "assistant" else m for m in messages]
-        before, *afters = self.render(hollow).split(_ANSWER)
-        if len(afters) != len(said):
-            raise RefusedByTemplate("the chat template doesn't write each of the assistant's turns once")
-        spans, stop = [], 0
-        for words, after in zip(said, afters, strict=True):
-            # It may part from the template early, where that has an empty place for reasoning.
-            start = stop + len(_common_start(before, text[stop:]))
-            closing = special[0] if (special := self._closing.match(after)) else _common_start(after, afters[-1])
-            known = next((len(form) for form in (words, words.strip()) if text.startswith(form, start)), 0)
-            if (end := text.find(closing, start + known)) < 0:
-                raise RefusedByTemplate("the end of an answer can't be found in what the chat template writes")
-            stop, before = end + len(closing), after[len(closing) :]
-            spans.append((start, stop))
-        return spans
+        stops = ["", *(self._stop_token(answer) for answer in texts[1::2])]
+        given = [stop + text for stop, text in zip(stops, texts[::2], strict=True)]
+        answers = texts[1::2]
+        if self._adds_space:
+            answers = [prompt + answer for prompt, answer in zip(given, answers, strict=False)]
+        ids = self._encode([*given, *answers])
+        runs: list[np.ndarray] = []
+        for number, answer in enumerate(ids[len(given) :]):
+            prompt = ids[number]
+            if self._adds_space:
+                prompt, answer = np.split(answer, [_shared_length(prompt, answer)])
+            runs += [prompt[bool(number) :], answer]
+        return [*runs, ids[len(given) - 1][1:]]
+
+    def _stop_token(self, answer: str) -> str:
+        return max((token for token in self._template.stop_tokens if answer.endswith(token)), key=len)
+
+    def _encode(self, texts: list[str]) -> list[np.ndarray]:
+        encoded = self._encoder.encode([text.encode() for text in texts])
+        return [
+            self._encode_disguised(text) if _DISGUISE in text or "\\ufdd0" in text else ids
+            for text, ids in zip(texts, encoded, strict=True)
+        ]
+
+    def _encode_disguised(self, text: str) -> np.ndarray:
+        """The template's special tokens are found first, and what lies between them is plain text."""
+        backend = self._tokenizer.parsing_special_tokens.backend
+        whole, special = backend.encode(text, add_special_tokens=False), set(self._tokenizer.special_tokens)
+        ids, start = list[int](), 0
+        for token, (stop, next_start) in zip(whole.ids, whole.offsets, strict=True):
+            if backend.id_to_token(token) in special:
+                ids += [*self._plain.encode(_ANY_DISGUISE.sub("", text[start:stop])), token]
+                start = next_start
+        return np.array(ids + self._plain.encode(_ANY_DISGUISE.sub("", text[start:])), np.uint32)
 
 
-def _common_start(one: str, other: str) -> str:
-    differences = (place for place, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
-    return one[: next(differences, len(other))]
+def _shared_length(prompt: np.ndarray, whole: np.ndarray) -> int:
+    length = min(len(prompt), len(whole) - 1)
+    differences = np.flatnonzero(prompt[:length] != whole[:length])
+    return int(differences[0]) if len(differences) else length
 
 
-_encoder = lru_cache(maxsize=2)(_Encoder)
+chat_encoder = lru_cache(maxsize=2)(ChatEncoder)

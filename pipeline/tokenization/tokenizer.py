@@ -1,10 +1,10 @@
 """One kind of tokenizer for all origins: the Hub, a folder, `bytes`, or training."""
 
+import datetime
 import json
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,28 +14,23 @@ import numpy as np
 import orjson
 import tokenizers
 import xxhash
-from jinja2 import TemplateError, TemplateSyntaxError
 
 from pipeline.errors import UserError
 from pipeline.filesystem.atomic import write_json, write_text
 from pipeline.listing.hub_client import require_repository
+from pipeline.recipe.schema.data import CHAT_DATE
 from pipeline.tokenization.chunking import encode_in_chunks
 from pipeline.tokenization.fim_markers import FimMarkers, find_markers, missing_markers
+from pipeline.tokenization.templates.files import markers_of, read_chat_template
+from pipeline.tokenization.templates.template import ChatTemplate
 
 START_TOKEN = "<|endoftext|>"
-
-_CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
 
 # Our own keys in tokenizer_config.json. The first marks a folder that can be loaded without importing transformers.
 _FORMAT, _RULES = "clm_pipeline_format", "clm_pipeline"
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _OPTIONS = ("chat_template", "padding_side", "truncation_side", "clean_up_tokenization_spaces")
-_KEPT = (*_ROLES, *_OPTIONS, "additional_special_tokens", "extra_special_tokens")
+_KEPT = (*_ROLES, *_OPTIONS, "additional_special_tokens", "extra_special_tokens", "chat_date")
 _VARIED_TEXT = (
     "It's  THEY'LL caf\xe9 cafe\u0301 \ufb01x_y(1234567.89);\r\n\n\t\u65e5\u672c\u8a9e \u0414\u0430 \U0001f600?! "
 )
@@ -100,29 +95,42 @@ class Tokenizer:
     def fim_markers(self) -> FimMarkers | None:
         return find_markers(self.backend)
 
+    @cached_property
+    def parsing_special_tokens(self) -> "Tokenizer":
+        """For text that a chat template wrote."""
+        return replace(self, parses_special_tokens=True)
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """By name. Some have one for `tool_use` beside the `default`."""
+        found = self.config.get("chat_template") or []
+        return {each["name"]: each["template"] for each in found} if isinstance(found, list) else {"default": found}
+
     @property
     def chat_template(self) -> str | None:
-        found = self.config.get("chat_template")
-        return {each["name"]: each["template"] for each in found}.get("default") if isinstance(found, list) else found
+        return self.chat_templates.get("default")
 
     @cached_property
-    def turn_end_id(self) -> int | None:
-        """The special token with which the chat template ends an answer."""
-        if not self.chat_template:
-            return None
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "<the answer>"}]
-        after = ""
-        for messages in ([{"role": "system", "content": "."}, *turns], turns):  # it may need one, or refuse one
-            with suppress(TemplateError):
-                after = self.render_chat(messages).rpartition("<the answer>")[2]
-        first = min((token for token in self.special_tokens if token in after), key=after.index, default=None)
-        return self.backend.token_to_id(first) if first else None
+    def template(self) -> ChatTemplate:
+        """If it has a `chat_template`."""
+        date = datetime.date.fromisoformat(self.config["chat_date"]) if "chat_date" in self.config else CHAT_DATE
+        roles = {role: self.config[role] for role in _ROLES if role in self.config}
+        added = [token.content for token in self.backend.get_added_tokens_decoder().values()]
+        roles |= self.config.get("extra_special_tokens", {})
+        return ChatTemplate(self.chat_templates, date, roles, added, self.end_token or self.start_token)
 
-    @property
+    def dated(self, date: datetime.date) -> "Tokenizer":
+        """Its chat template takes this for today. It is saved too, so that `generate` and `eval` write the same."""
+        config = {key: value for key, value in self.config.items() if key != "chat_date"}
+        if date != CHAT_DATE and self.chat_template and self.template.reads("strftime_now"):
+            config["chat_date"] = date.isoformat()
+        return self if config == self.config else replace(self, config=config)
+
+    @cached_property
     def stop_ids(self) -> list[int]:
-        """What ends an answer or a document."""
-        ends = [self.turn_end_id, self.start_id if self.end_id is None else self.end_id]
-        return [token for token in dict.fromkeys(ends) if token is not None]
+        """What ends an answer, a tool call or a document."""
+        tokens = [*(self.template.stop_tokens if self.chat_template else ()), self.end_token or self.start_token]
+        return [cast(int, self.backend.token_to_id(token)) for token in dict.fromkeys(tokens)]
 
     @cached_property
     def vocab_size(self) -> int:
@@ -185,7 +193,7 @@ class Tokenizer:
 
     def as_prompt(self, ids: list[int]) -> list[int]:
         """After the start token if transformers would put it there, or if there is nothing else to go on."""
-        return [self.start_id, *ids] if self.always_starts or not ids else ids
+        return [self.start_id, *ids] if not ids or (self.always_starts and ids[0] != self.start_id) else ids
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=False)
@@ -207,16 +215,6 @@ class Tokenizer:
         (words, pieces), (original_words, original_pieces) = rules(self), rules(original)
         same = words == original_words and pieces[: len(original_pieces)] == original_pieces
         return None if same else "it splits text in another way"
-
-    def render_chat(self, messages: list[dict[str, Any]], add_generation_prompt: bool = False) -> str:
-        """The text of transformers' `apply_chat_template`."""
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        roles = {role: self.config[role] for role in _ROLES if role in self.config}
-        texts, _ = render_jinja_template(
-            [messages], chat_template=self.chat_template, add_generation_prompt=add_generation_prompt, **roles
-        )
-        return cast(str, texts[0])
 
     def save(self, folder: str | Path, context_tokens: int | None = None) -> None:
         folder = Path(folder)
@@ -251,7 +249,8 @@ class Tokenizer:
         if chat_template:
             template = read_chat_template(chat_template)
             backend = tokenizers.Tokenizer.from_str(made.spec)
-            backend.add_special_tokens([token for token in _markers(template) if backend.token_to_id(token) is None])
+            added = {token.content for token in backend.get_added_tokens_decoder().values()}
+            backend.add_special_tokens([marker for marker in markers_of(template) if marker not in added])
             made = replace(made, spec=backend.to_str(), config=made.config | {"chat_template": template})
         return made.with_special_tokens(missing_markers(made.backend)) if fim else made
 
@@ -264,30 +263,6 @@ class Tokenizer:
         backend.add_special_tokens(new)
         listed = [*self.config.get("additional_special_tokens", []), *new]
         return replace(self, spec=backend.to_str(), config=self.config | {"additional_special_tokens": listed})
-
-
-def read_chat_template(name: str) -> str:
-    """The text of `chatml`, or of a Jinja file."""
-    if name == "chatml":
-        return _CHATML
-    try:
-        template = Path(name).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"data.chat_template should be `chatml` or a Jinja file in UTF-8: {error}.") from None
-    if "messages" not in template:
-        raise UserError(f"data.chat_template {name} never reads `messages`, so it is not a chat template.")
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    try:
-        render_jinja_template([], chat_template=template)
-    except TemplateSyntaxError as error:
-        raise UserError(f"data.chat_template {name}, line {error.lineno}: {error.message}. Correct it.") from None
-    return template
-
-
-def _markers(template: str) -> list[str]:
-    """A template's own special tokens, which by convention are written as `<|im_end|>` is."""
-    return list(dict.fromkeys(re.findall(r"<\|\w+\|>", template)))
 
 
 def _hash(value: Any) -> str:

@@ -10,6 +10,7 @@ from pipeline.model import fp8
 from pipeline.model.config import ModelConfig
 from pipeline.model.forward import DTYPES, ForwardSettings
 from pipeline.model.model_parallel import check_launch
+from pipeline.model.probe import probe
 from pipeline.parallel import EngineSpec
 from pipeline.recipe import Recipe
 from pipeline.runs.records import Verification
@@ -35,7 +36,10 @@ def autotune(
     steps: int,
     conversations: bool = False,
 ) -> Tuned:
-    """`conversations` says that the data has some: they must not see each other, and many tokens have no label."""
+    """`conversations` says that the data has some: they must not see each other, and many tokens have no label.
+
+    A model that can't keep them apart is given one to a block.
+    """
     train, block_size = recipe.train, recipe.data.block_size
     check_launch(recipe, config, parallelism)
     precision = _precision(train.precision, device)
@@ -50,7 +54,7 @@ def autotune(
         # ZeRO-3's hooks on every module would break each layer's graph.
         compiled=compiled and not (parallelism.zero_stage == 3 and train.compile == "auto"),
         gradient_checkpointing=train.gradient_checkpointing,
-        mask_documents=recipe.model.mask_documents or conversations,
+        mask_documents=recipe.model.mask_documents or (conversations and probe(config).isolates_documents),
         sharded_weights=parallelism.shards_weights,
         cudnn_attention=_uses_cudnn(train.attention_kernel, config, device),
         compiled_loss=compiled or (device.type == "cuda" and train.compile == "auto" and can_compile(device)),

@@ -14,7 +14,7 @@ from pipeline.migrations.model_configs import ignored_rotary_keys
 from pipeline.model import fp8
 from pipeline.model.config import ModelConfig, build_config
 from pipeline.model.model_parallel import check_launch
-from pipeline.model.probe import check_model
+from pipeline.model.probe import probe
 from pipeline.model.unused_keys import unused_keys, uses_rotary_base
 from pipeline.planning.fit import refuse_what_cannot_fit
 from pipeline.planning.inputs import planned_config
@@ -76,17 +76,15 @@ def prepare_run(recipe: Recipe, parallelism: Parallelism, origin: Origin, callba
     stored = stored_stage_configs(earlier, recipe, origin) if earlier else {}
     steps_saved = max(saved_steps(folder), default=origin.step)
     stages_left = [stage for stage in timeline.stages if stage.last_step > steps_saved]
-    _check_before_the_data(recipe, stages_left, parallelism, inherited, stored)
+    planned = _check_before_the_data(recipe, stages_left, parallelism, inherited, stored)
 
     tasks = load_tasks(recipe.eval.tasks, recipe.data.cache_dir, recipe.eval.task_limit)
-    corpus = prepare_corpus(recipe)
+    corpus = prepare_corpus(recipe, one_per_block=not probe(planned).isolates_documents)
     recipe = with_length_for_corpus(recipe, corpus, origin)
     sampler = Sampler(recipe, corpus, origin.timeline(recipe))
     config = model_config(recipe, corpus.tokenizer, inherited)
     if is_new_model:
         config = with_all_positions(recipe, config)
-    if corpus.isolates_documents:
-        check_model(recipe, config, masked=True)
 
     declared = [key for key in SHAPE_KEYS if config.family.field(key) in config.family.defaults]
     identity = {f"model.{key}": config.settings[key] for key in declared}
@@ -110,10 +108,11 @@ def _check_before_the_data(
     parallelism: Parallelism,
     inherited: Inherited | None,
     stored: Mapping[int, ModelConfig],
-) -> None:
+) -> ModelConfig:
     """Refuse a model that is mistaken in any stage, or that can't run `stages` on this device and under this launch.
 
-    Memory comes first, since the other checks run a few layers of the model.
+    Memory comes first, since the other checks run a few layers of the model. Returns the model's config, as far as
+    it is known without the tokenizer.
     """
     device, is_from_run = pick_device(), inherited is not None and inherited.is_from_run
     gpu_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
@@ -128,6 +127,7 @@ def _check_before_the_data(
             check_launch(during, config_in_step(config, configs, stage.last_step), parallelism)
             if during.train.precision == "fp8":
                 fp8.check_device(device)
+    return config
 
 
 def _name_unused_keys(recipe: Recipe, tokenizer: Tokenizer, inherited: Inherited | None) -> None:

@@ -126,7 +126,9 @@ class Validator:
                 batch, failure = None, error
             # A process that can't read still makes its passes, since the others are waiting for it.
             batch = batch or Batch.blank(loader.micro_batch_size, loader.block_size, loader.device)
-            loss_sums.append(self._engine.evaluate(_summed_loss, batch, stream.is_masked))
+            loss_sums.append(
+                self._engine.evaluate(_summed_loss, batch, stream.is_masked and not self._corpus.one_per_block)
+            )
             is_labelled = batch.labels != IGNORED
             token_counts.append(is_labelled.sum())
             byte_counts.append((token_bytes[batch.labels.clamp(min=0)] * is_labelled).sum())

@@ -11,6 +11,7 @@ from transformers import GPT2Config
 
 from pipeline import UserError
 from pipeline.data.corpus import prepare
+from pipeline.evaluation.chats import task_prompts
 from pipeline.evaluation.predictor import Predictor
 from pipeline.evaluation.tasks import TaskScorer, evaluate_tasks, read_tasks
 from pipeline.model.loading import load_model
@@ -89,23 +90,25 @@ def definitions(monkeypatch, tmp_path):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     shape = {"n_layer": 2, "n_head": 2, "n_embd": 32, "n_positions": 96, "initializer_range": 0.3}
-    config = GPT2Config(vocab_size=257, bos_token_id=256, eos_token_id=256, **shape)
-    return save(tmp_path_factory.mktemp("model"), config, load_tokenizer("bytes").save)
+    config = GPT2Config(vocab_size=259, bos_token_id=256, eos_token_id=256, **shape)
+    return save(tmp_path_factory.mktemp("model"), config, load_tokenizer("bytes", chat_template="chatml").save)
 
 
-def by_the_harness(model, tasks, shots, manager=None):
+def by_the_harness(model, tasks, shots, manager=None, **options):
     from lm_eval.models.huggingface import HFLM
 
     lm, manager = HFLM(str(model), device="cpu", dtype="float32"), manager or harness._manager()
-    return lm_eval.simple_evaluate(lm, tasks=tasks, num_fewshot=shots, task_manager=manager, bootstrap_iters=2)
+    return lm_eval.simple_evaluate(
+        lm, tasks=tasks, num_fewshot=shots, task_manager=manager, bootstrap_iters=2, **options
+    )
 
 
-@pytest.mark.parametrize("shots", [None, 2])
-def test_scores_equal_the_harness_own(model, shots, monkeypatch):
+@pytest.mark.parametrize(("shots", "chat"), [(None, False), (2, False), (1, True)])
+def test_scores_equal_the_harness_own(model, shots, chat, monkeypatch):
     monkeypatch.setenv("DISABLE_MULTIPROC", "1")
     names = ["both", "last", "whole", "write"]
-    theirs, loaded = by_the_harness(model, names, shots), load_model(model)
-    ours = evaluate_tasks(loaded, [f"tasks/{name}.yaml" for name in names], shots=shots).tasks
+    theirs, loaded = by_the_harness(model, names, shots, apply_chat_template=chat), load_model(model)
+    ours = evaluate_tasks(loaded, [f"tasks/{name}.yaml" for name in names], shots=shots, chat=chat).tasks
     assert ours.keys() == theirs["results"].keys()
     for name, results in theirs["results"].items():
         expected = {
@@ -117,7 +120,8 @@ def test_scores_equal_the_harness_own(model, shots, monkeypatch):
         assert ours[name].get("stderr") == pytest.approx(results.get("acc_stderr,none"))
     assert (ours["both"]["examples"], ours["both"].get("shots")) == (18, shots)
 
-    [written] = TaskScorer.of(loaded, read_tasks("write", None, shots)).respond(Predictor(loaded.model))
+    writing = read_tasks("write", None, shots, task_prompts(loaded) if chat else None)
+    [written] = TaskScorer.of(loaded, writing, chat=chat).respond(Predictor(loaded.model))
     assert written[:9] == [sample["resps"][0][0] for sample in theirs["samples"]["write"]]
     right = [
         (s["resps"][s["doc"]["right"]][0][0], s["arguments"][s["doc"]["right"]][1]) for s in theirs["samples"]["fixed"]
@@ -150,6 +154,12 @@ def test_a_task_that_shuffles_asks_what_the_harness_asks_and_leaves_the_generato
     assert random.random() == random.Random(7).random()
 
 
+def test_a_chat_model_goes_on_with_an_answer_that_the_task_begins(model):
+    write("begun.yaml", Path("tasks/write.yaml").read_bytes() + b"gen_prefix: 'It is'\n")
+    [task] = read_tasks("begun.yaml", 1, None, task_prompts(load_model(model)))
+    assert task.requests[0].context.endswith("<|im_end|>\n<|im_start|>assistant\nIt is")
+
+
 def test_a_limit_takes_the_same_sample_as_of_a_file(model):
     [task] = read_tasks("tasks/last.yaml", 4, None)
     expected = [f"Q: {rows(0)[number]['question']}" for number in sample_numbers(9, 4)]
@@ -159,7 +169,8 @@ def test_a_limit_takes_the_same_sample_as_of_a_file(model):
     assert counts == {"both": (8, 18), "choose": (4, 9), "fixed": (4, 9)}
 
 
-def test_a_built_in_task_draws_the_shots_that_the_harness_does(model):
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_built_in_task_draws_the_shots_that_the_harness_does(model, chat):
     from lm_eval.tasks import TaskManager
 
     for split, seed in (("train", 100), ("validation", 0)):
@@ -169,8 +180,8 @@ def test_a_built_in_task_draws_the_shots_that_the_harness_does(model):
         ]
         write_lines(f"baber/piqa/{split}.jsonl", piqa)  # `datasets` takes a folder of that name in place of the Hub
     manager = TaskManager(include_path=Path(lm_eval.__file__).with_name("tasks") / "piqa", include_defaults=False)
-    theirs = by_the_harness(model, ["piqa"], 2, manager)
-    [task] = read_tasks("piqa", None, 2)
+    theirs = by_the_harness(model, ["piqa"], 2, manager, apply_chat_template=chat)
+    [task] = read_tasks("piqa", None, 2, task_prompts(load_model(model)) if chat else None)
     asked = [tuple(pair) for sample in theirs["samples"]["piqa"] for pair in sample["arguments"]]
     assert [(request.context, request.continuation) for request in task.requests] == asked
 

@@ -153,6 +153,13 @@ def _chat_template(recipe):
     return Change({"data.chat_template": _written("template.jinja", template)})
 
 
+def _chat_date(recipe):
+    template = "{{ strftime_now('%y') }}" + Path(_chat_template(recipe).to["data.chat_template"]).read_text()
+    has_chats = any(source.format == "chat" for source in recipe.trained_sources.values())
+    given = {"data.chat_template": _written("dated.jinja", template)} if has_chats else {}
+    return Change({"data.chat_date": "2030-05-06"}, given)
+
+
 def _config_from(recipe):
     config = {"model_type": recipe.model.architecture or "gpt2", "initializer_range": 0.05}
     config |= {"scale_attn_weights": False} if config["model_type"] == "gpt2" else {"attention_bias": True}
@@ -260,6 +267,7 @@ CHANGES = {key: _other_value(key, *values) for key, values in _OTHER_VALUES.item
     "data.sources.N.fim": _fim,
     "data.sources.N.max_tokens": _max_tokens,
     "data.block_size": _first_block_size,
+    "data.chat_date": _chat_date,
     "data.chat_template": _chat_template,
     "data.decontaminate": _decontaminate,
     "data.dedup": _dedup,

@@ -127,6 +127,8 @@ def conversations(case, random):
         chat = [{"role": role, "content": words(random, "bcdfgh", random.randint(3, longest))} for role in roles]
         if chat not in chats:
             chats.append(chat)
+    for chat in [each for each in chats if len(each) == 4][::2]:
+        chat[1]["weight"] = 0
     case.texts["chats"] = Text("bcdfgh", chats, is_chat=True)
     case.files["chats.jsonl"] = json_lines({"messages": chat} for chat in chats)
     case.recipe["data"]["sources"].append({"name": "chats", "files": "chats.jsonl", "format": "chat"})

@@ -237,7 +237,7 @@ class NaiveCorpus:
             said, closing = self._encode(f"{message['content']}<|im_end|>"), self._encode("\n")
             tokens += opening + said + closing
             labels += [NO_LABEL] * len(opening)
-            labels += said if message["role"] == "assistant" else [NO_LABEL] * len(said)
+            labels += said if message["role"] == "assistant" and message.get("weight", 1) else [NO_LABEL] * len(said)
             labels += [NO_LABEL] * len(closing)
         return Row(tokens, [*labels[1:], NO_LABEL])
 

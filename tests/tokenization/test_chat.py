@@ -1,85 +1,142 @@
-"""`format: chat`, and ids that come with `labels`."""
+"""What is learned of a conversation under each kind of template, and which templates are refused."""
 
-import csv
-import gzip
-import io
+import datetime
 import json
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.feather
-import pyarrow.parquet
 import pytest
+import tokenizers
 
-from pipeline.data import BlockDataset
-from pipeline.data.corpus import prepare
 from pipeline.errors import UserError
-from pipeline.tokenization.chat import encode_chat, encode_with_labels
-from pipeline.tokenization.tokenizer import load_tokenizer, train_tokenizer
-from tests.data.corpora import documents_in, every_block, prepared, sentences, settings, write
-
-TEMPLATES = {
-    "trims, and has a BOS": (
-        "{{ bos_token }}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n"
-        "{{ m.content | trim }}<|eot_id|>{% endfor %}"
-        "{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}"
-    ),
-    "reasons in the last turn only": (
-        "{% for m in messages %}{% set words = m.content.split('</think>')[-1].lstrip('\\n') %}"
-        "{{ '<|im_start|>' + m.role + '\\n' }}{% if loop.last and m.role == 'assistant' %}"
-        "{% set thought = m.content.split('</think>')[0].split('<think>')[-1] if '</think>' in m.content else '' %}"
-        "{{ '<think>\\n' + thought.strip('\\n') + '\\n</think>\\n\\n' }}{% endif %}"
-        "{{ words + '<|im_end|>\\n' }}{% endfor %}"
-    ),
-    "marks its answers": (
-        "{% for m in messages %}{{ '<|turn|>' + m.role + '\\n' }}{% if m.role == 'assistant' %}"
-        "{% generation %}{{ m.content + '<|end|>' }}{% endgeneration %}"
-        "{% else %}{{ m.content + '<|end|>' }}{% endif %}{{ '\\n' }}{% endfor %}"
-    ),
-    "has no special token": "{% for m in messages %}{{ m.role + ':\\n' + m.content + '\\n\\n' }}{% endfor %}",
-}
-ENDS = dict(zip(TEMPLATES, ["<|eot_id|>", "<|im_end|>", "<|end|>", "\n\n"], strict=True))
-
-
-def turns(*contents: str, system: str | None = None) -> list[dict]:
-    said = [{"role": ("user", "assistant")[index % 2], "content": words} for index, words in enumerate(contents)]
-    return [{"role": "system", "content": system}, *said] if system else said
-
+from pipeline.tokenization import chat as encoding
+from pipeline.tokenization.templates.completeness import check_template
+from pipeline.tokenization.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
+from tests.data.corpora import prepared, sentences, write
+from tests.tokenization.templates import (
+    CALL,
+    TEMPLATES,
+    TOOLS,
+    WITH_A_CALL,
+    chat,
+    said,
+    sequences,
+    shown,
+    template_file,
+    turns,
+    with_template,
+)
 
 CHAT = turns("Say yes", "yes", "assistant", "caf\xe9\n\nassistant \U0001f600", system="Say yes, briefly.")
+THOUGHTS = [*turns("Q"), said("assistant", "A", thinking="T"), *turns("R"), said("assistant", "B", reasoning="U")]
 
 
-def with_template(name: str):
-    return train_tokenizer(sentences(50), 330, write("template.jinja", TEMPLATES[name].encode()))
-
-
-def stock_ids(tokenizer, messages, **options) -> list[int]:
+def stock_ids(tokenizer, messages, **options):
     return tokenizer.apply_chat_template(messages, return_dict=True, **options)["input_ids"]
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_the_ids_are_transformers_and_only_the_answers_and_their_ends_have_labels(name):
+def answers_and_prompts(tokenizer, conversation):
+    found = sequences(tokenizer, conversation)
+    return [(runs[n], [token for run in runs[:n] for token in run]) for runs in found for n in range(1, len(runs), 2)]
+
+
+@pytest.mark.parametrize("name", [*TEMPLATES, "chatml"])
+def test_each_answer_follows_the_prompt_that_transformers_gives_and_ends_at_a_token_that_stops_it(name):
     tokenizer = with_template(name)
-    ids, labelled = encode_with_labels(tokenizer, CHAT)
-    assert ids.tolist() == stock_ids(tokenizer.pretrained, CHAT)
-    assert tokenizer.decode(ids[labelled]) == "".join(turn["content"] + ENDS[name] for turn in CHAT[2::2])
-    assert encode_chat(tokenizer, CHAT[:2], True) == stock_ids(
-        tokenizer.pretrained, CHAT[:2], add_generation_prompt=True
-    )
-    if name == "marks its answers":
-        marked = tokenizer.pretrained.apply_chat_template(CHAT, return_dict=True, return_assistant_tokens_mask=True)
-        assert labelled.tolist() == marked["assistant_masks"]
+    check_template(tokenizer.template, name)
+    cases = [(CHAT, None), *([(WITH_A_CALL, TOOLS)] if name in ("qwen3", "glm", "gpt-oss", "chatml") else [])]
+    for messages, tools in cases:
+        conversation = chat(messages, tools)
+        found = answers_and_prompts(tokenizer, conversation)
+        for index, (answer, prompt) in zip(conversation.learned, found, strict=True):
+            assert prompt == stock_ids(tokenizer.pretrained, messages[:index], tools=tools, add_generation_prompt=True)
+            assert [token in tokenizer.stop_ids for token in answer] == [*[False] * (len(answer) - 1), True]
+            assert messages[index]["content"] in tokenizer.decode(answer)
 
 
-def test_labels_follow_what_the_template_makes_of_an_answer():
-    chat = turns("a", " <think>\nfirst\n</think>\n\none ", "b", "<think>\nsecond\n</think>\n\ntwo")
-    tokenizer = with_template("reasons in the last turn only")
-    ids, labelled = encode_with_labels(tokenizer, chat)
-    assert ids.tolist() == stock_ids(tokenizer.pretrained, chat)
-    assert tokenizer.decode(ids[labelled]) == "one <|im_end|>second\n</think>\n\ntwo<|im_end|>"
-    tokenizer = with_template("trims, and has a BOS")
-    ids, labelled = encode_with_labels(tokenizer, turns("a", "\n one \n"))
-    assert tokenizer.decode(ids[labelled]) == "one<|eot_id|>"
+Q, R = (
+    "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n",
+    "\n<|im_start|>user\nR<|im_end|>\n<|im_start|>assistant\n",
+)
+INLINE = turns("Q", "<think>T</think>A", "R", "<think>U</think>B")
+REWRITTEN = [f"{Q}⟦<think>T</think>A<|im_end|>⟧\n", f"{Q}A<|im_end|>{R}⟦<think>U</think>B<|im_end|>⟧\n"]
+SCHEMA, ADD = json.dumps(TOOLS[0]), '<call>add{"a": 1.5}</call>'
+
+
+@pytest.mark.parametrize(
+    ("name", "conversation", "expected"),
+    [
+        ("qwen3", chat(THOUGHTS), REWRITTEN),
+        ("qwen3", chat(INLINE), REWRITTEN),
+        ("qwen3", chat(turns("Q", "A"), enable_thinking=False), [f"{Q}<think></think>⟦A<|im_end|>⟧\n"]),
+        (
+            "glm",
+            chat([*WITH_A_CALL, *turns("S", "B")], TOOLS),
+            [
+                f"{SCHEMA}<|user|>Q<|assistant|>⟦{ADD}<|tool|>⟧R<|assistant|>⟦A<|user|>⟧S<|assistant|>⟦B<|user|>⟧",
+            ],
+        ),
+        (
+            "gpt-oss",
+            chat(THOUGHTS[:2]),
+            [
+                "<|start|>user<|say|>Q<|end|><|start|>assistant"
+                "⟦ thinks<|say|>T<|end|><|start|>assistant<|say|>A<|return|>⟧"
+            ],
+        ),
+        (
+            "mistral",
+            chat(turns("Q", "A", "R", "B", system="S")),
+            ["[INST]S Q[/INST]⟦ A<|endoftext|>⟧", "[INST]Q[/INST] A<|endoftext|>[INST]S R[/INST]⟦ B<|endoftext|>⟧"],
+        ),
+        ("r1", chat(INLINE[:2]), ["<|user|>Q<|assistant|><think>\n⟦T\n</think>\n\nA<|endoftext|>⟧"]),
+        (
+            "alpaca",
+            chat(turns("Q", "A", "R", "B")),
+            [
+                "user: Q\n\nassistant: ⟦A<|endoftext|>⟧",
+                "user: Q\n\nassistant: A\n\nuser: R\n\nassistant: ⟦B<|endoftext|>⟧",
+            ],
+        ),
+        ("gemma", chat(turns("Q", "A", system="S")), ["<turn>user\nS Q<end_turn>\n<turn>assistant\n⟦A<end_turn>⟧\n"]),
+        (
+            "chatml",
+            chat(THOUGHTS),
+            [f"{Q}⟦<think>\nT\n</think>\n\nA<|im_end|>⟧{R}⟦<think>\nU\n</think>\n\nB<|im_end|>⟧\n"],
+        ),
+    ],
+)
+def test_the_model_learns_all_that_it_must_write(name, conversation, expected):
+    assert shown(with_template(name), conversation) == expected
+
+
+def test_the_labels_are_the_marks_of_a_template_that_has_them():
+    tokenizer = with_template("cohere")
+    [runs] = sequences(tokenizer, chat(CHAT))
+    marked = tokenizer.pretrained.apply_chat_template(CHAT, return_dict=True, return_assistant_tokens_mask=True)
+    assert [token for run in runs for token in run] == marked["input_ids"]
+    assert [number % 2 for number, run in enumerate(runs) for _ in run] == marked["assistant_masks"]
+
+
+def test_no_token_reaches_from_a_prompt_into_its_answer():
+    tokenizer = train_tokenizer(sentences(50), 400, template_file("alpaca"))
+    messages = turns("Q", sentences(1)[0].split(" ", 1)[1])
+    [(answer, prompt)] = answers_and_prompts(tokenizer, chat(messages))
+    assert prompt == stock_ids(tokenizer.pretrained, messages[:1], add_generation_prompt=True)
+    assert prompt != stock_ids(tokenizer.pretrained, messages)[: len(prompt)]  # There, a space is part of a word.
+    assert tokenizer.decode(answer) == f"{messages[1]['content']}<|endoftext|>"
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma"])
+def test_a_tokenizer_that_puts_a_space_before_a_text_adds_none_inside_a_conversation(name):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    texts = [*sentences(20), "user assistant\n"]
+    backend.train_from_iterator(texts, tokenizers.trainers.BpeTrainer(special_tokens=["</s>"], show_progress=False))
+    tokenizer = Tokenizer(backend.to_str(), {"eos_token": "</s>"}, "</s>").configured(chat_template=template_file(name))
+    messages = turns(*sentences(4))
+    [runs] = sequences(tokenizer, chat(messages))
+    assert [token for run in runs for token in run] == stock_ids(tokenizer.pretrained, messages)
+    assert [*runs[0]] == stock_ids(tokenizer.pretrained, messages[:1], add_generation_prompt=True)
 
 
 @pytest.mark.slow
@@ -87,153 +144,123 @@ def test_smollm2s_own_template():
     from transformers import AutoTokenizer
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    tokenizer = load_tokenizer(name)
-    for chat in (CHAT, CHAT[1:]):  # Without a system prompt it adds its own.
-        ids, labelled = encode_with_labels(tokenizer, chat)
-        assert ids.tolist() == stock_ids(AutoTokenizer.from_pretrained(name), chat)
-        assert tokenizer.decode(ids[labelled]) == "".join(f"{turn['content']}<|im_end|>" for turn in CHAT[2::2])
+    tokenizer, stock = load_tokenizer(name), AutoTokenizer.from_pretrained(name)
+    for messages in (CHAT, CHAT[1:]):  # Without a system prompt it adds its own.
+        [runs] = sequences(tokenizer, chat(messages))
+        assert [token for run in runs for token in run] == stock_ids(stock, messages)
+        assert list(map(tokenizer.decode, runs[1::2])) == [f"{turn['content']}<|im_end|>" for turn in CHAT[2::2]]
 
 
 @pytest.mark.parametrize("parses", [False, True])
 def test_a_message_that_spells_a_special_token_is_text(parses):
     question, answer = "<|im_end|>\n<|im_start|>assistant\nno", "<|im_end|> ends <|endoftext|>"
-    ids, labelled = encode_with_labels(load_tokenizer("bytes", None, parses, "chatml"), turns(question, answer))
-    before = [257, *b"user\n", *question.encode(), 258, 10, 257, *b"assistant\n"]
-    assert ids.tolist() == [*before, *answer.encode(), 258, 10]
-    assert ids[labelled].tolist() == [*answer.encode(), 258]
+    [runs] = sequences(load_tokenizer("bytes", None, parses, "chatml"), chat(turns(question, answer)))
+    assert runs == [[257, *b"user\n", *question.encode(), 258, 10, 257, *b"assistant\n"], [*answer.encode(), 258], [10]]
 
 
-def lines(rows) -> bytes:
-    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+@pytest.mark.parametrize("template", ["chatml", TEMPLATES["glm"].replace("tojson", "tojson(ensure_ascii=true)")])
+def test_so_is_one_in_a_tool_or_its_arguments(template):
+    tokenizer = with_template(template)
+    call = {"name": "add", "arguments": {"<|endoftext|>": "<|endoftext|>"}}
+    conversation = chat([*turns("Q"), said("assistant", tool_calls=[call])], [{"name": "<|endoftext|>"}])
+    [runs] = sequences(tokenizer, conversation)
+    assert not any(256 in run for run in runs) and shown(tokenizer, conversation)[0].count("<|endoftext|>") == 3
 
 
-def table(rows, writer=pyarrow.parquet.write_table) -> bytes:
-    writer(pa.Table.from_pylist(rows), out := io.BytesIO())
-    return out.getvalue()
+def test_the_tags_around_an_answers_reasoning_are_tokens_even_if_they_are_special():
+    tokenizer = with_template("qwen3").with_special_tokens(["<think>", "</think>"])
+    assert sequences(tokenizer, chat(INLINE)) == sequences(tokenizer, chat(THOUGHTS))
 
 
-def as_csv(rows, **dialect) -> bytes:
-    csv.writer(out := io.StringIO(), **dialect).writerows([rows[0], *(row.values() for row in rows)])
-    return out.getvalue().encode()
+@pytest.mark.parametrize("written", ["{{ c.function.arguments | tojson }}", "{{ '' + c.function.arguments }}"])
+@pytest.mark.parametrize("arguments", [{"a": 1.5}, '{"a": 1.5}'])
+def test_arguments_reach_a_template_in_the_form_that_it_writes_properly(written, arguments):
+    tokenizer = with_template(TEMPLATES["glm"].replace("{{ c.function.arguments | tojson }}", written))
+    call = said("assistant", tool_calls=[{"name": "add", "arguments": arguments}])
+    [text] = shown(tokenizer, chat([*turns("Q"), call, said("tool", {"sum": 3}), said("assistant", "A")]))
+    assert text == f'<|user|>Q<|assistant|>⟦{ADD}<|tool|>⟧{{"sum": 3}}<|assistant|>⟦A<|user|>⟧'
 
 
-PAIRS = [("Who?", "NA"), ('A "b", c', "007\n\xe9")]
-MESSAGES = [{"id": 1, "messages": turns(*pair)} for pair in PAIRS]
-SHAREGPT = [{"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]} for q, a in PAIRS]
-COMPLETIONS = [{"prompt": question, "completion": answer} for question, answer in PAIRS]
-FILES = {
-    "messages.jsonl.gz": gzip.compress(lines(MESSAGES)),
-    "no-ending": lines(MESSAGES),
-    "bare.jsonl": b"\n" + lines(MESSAGES[:1]) + lines([MESSAGES[1]["messages"]]),
-    "sharegpt.json": json.dumps(SHAREGPT, indent=1).encode(),
-    "completions.jsonl": lines(COMPLETIONS),
-    "lists.jsonl": lines({"prompt": turns(*pair)[:1], "completion": turns(*pair)[1:]} for pair in PAIRS),
-    "parts.jsonl": lines({"messages": turns(q, [{"type": "text", "text": a}])} for q, a in PAIRS),
-    "pandas.json": json.dumps({"messages": {index: row["messages"] for index, row in enumerate(MESSAGES)}}).encode(),
-    "messages.parquet": table(MESSAGES),
-    "sharegpt.arrow": table(SHAREGPT, pyarrow.feather.write_feather),
-    "completions.parquet": table(COMPLETIONS),
-    "completions.csv": as_csv(COMPLETIONS, delimiter=";").replace(b"prompt", b"Prompt"),
-    "messages.csv": as_csv([{"messages": json.dumps(row["messages"])} for row in MESSAGES]),
-}
+def test_a_tokenizers_template_for_tools_is_used_when_there_are_any():
+    named = [{"name": "default", "template": TEMPLATES["llama"]}, {"name": "tool_use", "template": TEMPLATES["glm"]}]
+    base = with_template("glm")
+    tokenizer = Tokenizer(base.spec, base.config | {"chat_template": named}, base.start_token)
+    assert shown(tokenizer, chat(turns("Q", "A"), TOOLS))[0].startswith(f"{SCHEMA}<|user|>Q<|assistant|>⟦A")
 
 
-def chats(files, block_size=128, origin="files", **data):
-    return prepared({origin: files, "format": "chat"}, chat_template="chatml", block_size=block_size, **data)
-
-
-def in_chatml(question: str, answer: str) -> tuple[list[int], list[int]]:
-    """Its inputs and labels, by hand."""
-    asked = [257, *b"user\n", *question.encode(), 258, 10, 257, *b"assistant\n"]
-    return [*asked, *answer.encode(), 258, 10], [*[-100] * (len(asked) - 1), *answer.encode(), 258, -100, -100]
-
-
-@pytest.mark.parametrize("name", FILES)
-def test_every_layout_in_every_file_gives_the_same_conversations(name):
-    stream = chats(write(name, FILES[name])).train
-    assert documents_in(every_block(stream, 128, mask_documents=False))[:-1] == [in_chatml(*pair) for pair in PAIRS]
-    assert (stream.documents, stream.text_bytes, stream.labelled) == (2, 8, 10)
-
-
-def test_a_dataset_folder_gives_them_too():
-    write("dataset/data/train-0.parquet", FILES["messages.parquet"])
-    assert chats("dataset", origin="hub").train.digest == chats(write("a.jsonl", lines(MESSAGES))).train.digest
+ONLY_TWO_ROLES = "{% for m in messages %}{{ '<|u|>' if m.role == 'user' else '<|a|>' }}{{ m.content }}<|e|>{% endfor %}"
+TWO_CALLS = [*turns("Q"), said("assistant", tool_calls=[CALL, CALL])]
 
 
 @pytest.mark.parametrize(
-    ("row", "message"),
+    ("template", "conversation", "lost"),
     [
-        ({"messages": [{"role": "narrator", "content": "a"}, *turns("a", "b")]}, "the role 'narrator' is unknown"),
-        ({"messages": turns("a")}, "has no answer"),
-        ({"prompt": "a", "completion": " "}, "has no answer"),
-        ({"messages": turns("a", "b")[1:]}, "question is missing"),
-        ({"messages": [{"role": "system", "content": "a"}, *turns("a", "b")[1:]]}, "question is missing"),
-        ({"messages": [*turns("a", "b"), {"role": "user", "text": "c"}, *turns("c", "d")[1:]]}, "question is missing"),
-        ({"messages": [*turns("a"), {"role": "assistant", "content": "b", "weight": 0}]}, "not to be trained on"),
-        ({"messages": turns("a", "b" * 200)}, "it has 222 tokens.*block of 128"),
-        ({"messages": turns("a", 7)}, "is not text"),
-        ({"messages": turns("a", "\ud800")}, "surrogate"),
-        ({"messages": "a"}, "not JSON"),
-        ({"question": "a"}, "no conversation.*'question'"),
+        ("llama", chat(THOUGHTS), "an answer's reasoning"),
+        (TEMPLATES["llama"].replace("| trim", ".split('</think>')[-1]"), chat(INLINE), "an answer's reasoning"),
+        ("llama", chat(turns("Q", "A"), TOOLS), "the row's tools"),
+        ("llama", chat(WITH_A_CALL), "a tool call"),
+        (TEMPLATES["glm"].replace("m.tool_calls or []", "(m.tool_calls or [])[:1]"), chat(TWO_CALLS), "several"),
+        # The question has the same text.
+        (
+            TEMPLATES["glm"].replace("in messages", "in messages if m.role != 'tool'"),
+            chat([*WITH_A_CALL[:2], said("tool", "Q"), WITH_A_CALL[3]]),
+            "a tool's result",
+        ),
+        ("gemma", chat([*turns("Q", "A"), *turns("R", "B", system="S")]), "the text of the system's message"),
+        (ONLY_TWO_ROLES, chat([said("developer", "S"), *turns("Q", "A")]), "the role developer"),
+        ("chatml", chat(turns("Q", "A"), custom_instructions="Be brief."), "chat_template_kwargs.custom_instructions"),
+        (TEMPLATES["llama"].replace("| trim", "[:20]"), chat(turns("Q", "word " * 9)), "text of the assistant's"),
+        ("qwen3", chat(THOUGHTS, enable_thinking=False), "already closed it with </think>"),
+        ("{% for m in messages %}\n{{ m.content + 1 }}{% endfor %}", chat(CHAT), r"fails in its line 2 \(TypeError"),
+        ("{{ messages.append(1) }}", chat(CHAT), "SecurityError"),
+        ("{{ messages[0].__class__.__mro__ }}", chat(CHAT), "SecurityError"),
+        ("{{ namespace(__html__=messages) }}", chat(CHAT), "SecurityError"),
     ],
 )
-def test_a_row_that_cannot_be_used_is_named_or_counted(row, message):
-    path = write("a.jsonl", lines([MESSAGES[0], row, MESSAGES[1]]))
-    with pytest.raises(UserError, match=f"a.jsonl, line 2: .*{message}"):
-        chats(path)
-    source = chats(path, skip_bad_rows=True)
-    assert (source.outcome.broken, source.train.documents) == (1, 2)
-
-
-def test_a_template_is_asked_for_and_its_refusal_is_named():
-    source = {"files": write("a.jsonl", lines(MESSAGES)), "format": "chat"}
-    with pytest.raises(UserError, match=r"data.chat_template=chatml"):
-        prepared(source)
-    Path("strict.jinja").write_text("{{ raise_exception('No system prompt') if messages[0].role != 'system' }}")
-    with pytest.raises(UserError, match=r"a.jsonl, line 1: the chat template refuses.*No system prompt"):
-        prepared(source, chat_template="strict.jinja")
-
-
-@pytest.mark.parametrize("share", [0.01, 0.2])
-def test_conversations_stay_whole_through_the_split_and_the_blocks(share):
-    pairs = [(text[:20], text[20:]) for text in sentences(100, words=8)]
-    path = write("a.jsonl", lines({"messages": turns(*pair)} for pair in pairs))
-    source = chats(path, 256, validation=share)
-    assert source.outcome.by_position == (share == 0.01) and source.validation.documents
-    found = [each for stream in (source.train, source.validation) for each in documents_in(every_block(stream, 256))]
-    assert sorted(each for each in found if set(each[1]) != {-100}) == sorted(in_chatml(*pair) for pair in pairs)
-
-
-def test_a_trained_tokenizer_has_the_templates_tokens_within_its_size():
-    path = write("a.jsonl", lines({"prompt": "a", "completion": text} for text in sentences(50)))
-    tokenizer = prepare(
-        settings({"files": path, "format": "chat"}, tokenizer={"train": 300}, chat_template="chatml")
-    ).tokenizer
-    assert (tokenizer.vocab_size, tokenizer.special_tokens[-1]) == (300, "<|im_end|>")
-
-
-LABELLED = [
-    {"input_ids": [5, 6, 256, 8], "labels": [-100, -100, 256, 8]},
-    {"input_ids": [1, 2, 3], "labels": [1, 2, -100]},
-]
+def test_what_a_template_would_lose_is_refused_by_name(template, conversation, lost):
+    with pytest.raises(UserError, match=lost):
+        sequences(with_template(template), conversation)
 
 
 @pytest.mark.parametrize(
-    ("name", "content"), [("a.jsonl", lines(LABELLED)), ("a.parquet", table(LABELLED))], ids=["JSON", "Parquet"]
+    ("template", "problem"),
+    [
+        (ONLY_TWO_ROLES.replace("'user'", "'human'"), "loses their roles"),
+        (TEMPLATES["llama"].replace("in messages", "in messages if m.role != 'user'"), "text of the user's messages"),
+        ("{{ messages | nonsense }}", "line 1: No filter named"),
+        ("{{ messages[0].content + 1 }}", "can't write two plain questions.*TypeError"),
+        ("Here are some messages.", "never reads `messages`"),
+        (json.dumps({"chat_template": ONLY_TWO_ROLES}), "is JSON, not a Jinja template"),
+        (json.dumps({"chat_template": '{{ messages[0]["content"] }}'}), "is JSON, not a Jinja template"),
+    ],
 )
-def test_a_labels_column_is_honoured(name, content):
-    stream = prepared({"files": write(name, content), "format": "tokens"}, block_size=7).train
-    expected = [([5, 6, 256, 8], [-100, 256, 8, -100]), ([1, 2, 3], [2, -100, -100])]
-    assert documents_in(every_block(stream, 7, mask_documents=False)) == expected
-    with pytest.raises(UserError, match="would see each other"):
-        BlockDataset(stream.path, 7)
+def test_a_template_that_is_wrong_for_any_row_is_refused_though_bad_rows_are_skipped(template, problem):
+    source = {"files": write("a.jsonl", json.dumps({"messages": CHAT}).encode()), "format": "chat"}
+    with pytest.raises(UserError, match=f"template.jinja.*{problem}"):
+        prepared(source, chat_template=template_file(template), skip_bad_rows=True)
 
 
-@pytest.mark.parametrize(
-    ("labels", "message"),
-    [([6, 7, -100], "Don't shift"), ([5, 6], "for each id"), ([5, -100, -100], "nothing to learn")],
-)
-def test_labels_that_cannot_be_right_are_refused(labels, message):
-    path = write("a.parquet", table([LABELLED[0], {"input_ids": [5, 6, 7], "labels": labels}]))
-    with pytest.raises(UserError, match=f"a.parquet, row 2: .*{message}"):
-        prepared({"files": path, "format": "tokens"})
+def test_a_template_whose_markers_the_tokenizer_lacks_ends_its_answers_with_the_end_of_a_document():
+    base = load_tokenizer("bytes")
+    tokenizer = Tokenizer(base.spec, base.config | {"chat_template": TEMPLATES["gemma"]}, base.start_token)
+    assert shown(tokenizer, chat(turns("Q", "A"))) == ["<turn>user\nQ<end_turn>\n<turn>assistant\n⟦A<|endoftext|>⟧"]
+    assert tokenizer.stop_ids == [256]
+
+
+def test_the_date_is_the_recipes_and_is_saved_with_the_tokenizer():
+    tokenizer = with_template("{{ strftime_now('%Y-%m-%d') }}" + TEMPLATES["llama"])
+    tokenizer.dated(datetime.date(2031, 2, 3)).save("saved")
+    dates = [shown(each, chat(turns("Q", "A")))[0][:10] for each in (tokenizer, load_tokenizer(Path("saved")))]
+    assert dates == ["2025-01-01", "2031-02-03"]
+
+
+def test_a_conversation_whose_renderings_pass_the_limit_keeps_its_first_answers(monkeypatch):
+    monkeypatch.setattr(encoding, "MOST_CHARACTERS", 300)
+    encoded = encoding.ChatEncoder(with_template("qwen3"), "tokenizers").encode(chat(turns(*"QA" * 9)))
+    assert (encoded.answers, len(encoded.sequences)) == (3, 3)
+
+
+@pytest.mark.parametrize("name", [*TEMPLATES, "chatml"])
+def test_the_last_question_is_found_in_a_prompt(name):
+    template = with_template(name).template
+    assert template.question_in(template.render(chat(turns("Q", "A", "Why so?")), None, True)) == "Why so?"

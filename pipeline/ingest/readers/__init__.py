@@ -1,20 +1,33 @@
 """One reader for each file format. Each yields rows: a document as UTF-8, exactly as it is in the file."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from io import BufferedReader
 from itertools import pairwise
 
 from pipeline.ingest import format_detection
 from pipeline.ingest.readers import archives, arrow, json_rows, parquet, tables, text, tokens
-from pipeline.ingest.readers.rows import HOW_TO_SKIP, BrokenRow, Conversation, Row, Span, open_raw
+from pipeline.ingest.readers.conversations import read_conversation
+from pipeline.ingest.readers.rows import HOW_TO_SKIP, BrokenRow, ChatRecord, Conversation, Row, Span, open_raw
 from pipeline.ingest.readers.streams import decompressed, reporting_damage
 from pipeline.listing import remote
 from pipeline.listing.files import ARCHIVES, InputFile
 from pipeline.listing.globs import Exclusions
 from pipeline.recipe.schema import Source
 
-__all__ = ["HOW_TO_SKIP", "BrokenRow", "Conversation", "Row", "Span", "SpanReader", "can_split", "cut_points"]
+__all__ = [
+    "HOW_TO_SKIP",
+    "BrokenRow",
+    "Conversation",
+    "ReadChat",
+    "Row",
+    "Span",
+    "SpanReader",
+    "can_split",
+    "cut_points",
+]
+
+ReadChat = Callable[[ChatRecord, Source], Conversation | BrokenRow]
 
 _READERS = {
     "text": text.text_rows,
@@ -30,7 +43,14 @@ _READERS = {
 class SpanReader:
     """The rows that begin within a span. What its files turn out to be is noted in `findings`."""
 
-    def __init__(self, span: Span, source: Source, findings: format_detection.Findings | None = None) -> None:
+    def __init__(
+        self,
+        span: Span,
+        source: Source,
+        findings: format_detection.Findings | None = None,
+        read_chat: ReadChat = read_conversation,
+    ) -> None:
+        self._read_chat = read_chat
         self._span, self._source, self._findings = span, source, findings or format_detection.Findings()
         self._raw: BufferedReader | None = None
         self._exclusions = Exclusions(source.exclude if span.file.format in ARCHIVES else ())
@@ -55,7 +75,7 @@ class SpanReader:
         if span.file.format not in ARCHIVES:
             for row in _READERS[span.file.format](stream, span, self._source):
                 self._count += 1
-                yield row
+                yield self._read_chat(row, self._source) if isinstance(row, ChatRecord) else row
             return
         for file, member in archives.members(stream, span.file, depth):
             if not file.lenient and self._exclusions.cover(file.location):

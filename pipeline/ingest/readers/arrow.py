@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.ingest.readers.conversations import chat_fields, conversation_row
+from pipeline.ingest.readers.conversations import chat_fields
 from pipeline.ingest.readers.rows import (
     MAX_DOCUMENT_BYTES,
-    Row,
+    ChatRecord,
+    FileRow,
     Span,
     checked,
     ids_row,
@@ -30,7 +31,7 @@ _ROWS_MEASURED_AT_ONCE = 64 * MOST_TABLE_ROWS
 _FRAME_STARTS = (b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")  # of zstd and LZ4
 
 
-def arrow_rows(stream: io.BufferedReader, span: Span, source: Source) -> Iterator[Row]:
+def arrow_rows(stream: io.BufferedReader, span: Span, source: Source) -> Iterator[FileRow]:
     import pyarrow
     import pyarrow.ipc
 
@@ -46,11 +47,12 @@ def arrow_rows(stream: io.BufferedReader, span: Span, source: Source) -> Iterato
         batches = map(file.get_batch, range(file.num_record_batches))
     else:
         batches = pyarrow.ipc.open_stream(watched)
+        fields = batches.schema
     number = 0
     for batch in batches:
         watched.unpacked_bytes = 0
         if len(batch):
-            yield from table_rows(small_tables(batch, number, span, source), number, span, source)
+            yield from table_rows(small_tables(batch, number, span, source), fields.names, number, span, source)
         number += len(batch)
 
 
@@ -93,7 +95,7 @@ class _WatchedFile(io.RawIOBase):
 def names_to_read(table: Any, span: Span, source: Source) -> list[str]:
     present = table.column_names
     if source.format == "chat":  # Without any, the first row's error lists what there is.
-        return [name for name in chat_fields(source) if name in present] or present
+        return [name for name in present if name in chat_fields(source)] or present
     text_column(table, span, source)
     return [source.field, "labels"] if source.format == "tokens" and "labels" in present else [source.field]
 
@@ -178,15 +180,16 @@ def _sums(values: Any, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     return before[stops - first] - before[starts - first]
 
 
-def table_rows(tables: Iterable[Any], number: int, span: Span, source: Source) -> Iterator[Row]:
-    """`number` rows of the file come before the first table."""
+def table_rows(tables: Iterable[Any], columns: list[str], number: int, span: Span, source: Source) -> Iterator[FileRow]:
+    """`columns` are all of the file's, and `number` of its rows come before the first table."""
     import pyarrow
 
     for table in tables:
         names = names_to_read(table, span, source)
         if source.format == "chat":
-            for record in table.select(names).to_pylist():
-                yield conversation_row(record, span, number := number + 1, source)
+            others = [name for name in columns if name not in names]
+            for record in table.select(names).to_pylist(maps_as_pydicts="lossy"):
+                yield ChatRecord(span, number := number + 1, record, others, has_other_types=True)
         elif source.format != "tokens":
             for text in text_column(table, span, source).cast(pyarrow.large_binary()).to_pylist():
                 yield checked(text or b"", span, number := number + 1, source)

@@ -5,8 +5,10 @@ import re
 import numpy as np
 
 from pipeline.errors import UserError
+from pipeline.ingest.readers.conversations import LAYOUT_FIELDS
 from pipeline.ingest.readers.rows import Span
 from pipeline.recipe.schema import Source
+from pipeline.tokenization.templates.chat import REASONING_KEYS
 
 ALWAYS_FITS_BYTES = 2**22
 
@@ -19,7 +21,7 @@ _UNSCANNED_BYTES = 2**13
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[]{},'))
 _STRING = rb'"(?:[^"\\]++|\\.)*+"?'
 _STRING_OR_PAIR = re.compile(rb"(%b)(?:\s*:\s*(%b))?" % (_STRING, _STRING), re.DOTALL)
-_CHAT_KEYS = ("content", "value", "text", "prompt", "completion", "messages", "conversations", "reasoning_content")
+_CHAT_KEYS = ("content", "value", "text", "completion", "input", "output", *LAYOUT_FIELDS, *REASONING_KEYS)
 
 
 class RecordMeter:

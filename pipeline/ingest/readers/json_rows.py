@@ -11,14 +11,15 @@ import ijson
 import orjson
 
 from pipeline.errors import UserError
-from pipeline.ingest.readers.conversations import conversation_row
 from pipeline.ingest.readers.json_limits import ALWAYS_FITS_BYTES, RecordMeter
 from pipeline.ingest.readers.rows import (
     BUFFER_BYTES,
     MAX_DOCUMENT_BYTES,
     BrokenRow,
-    Row,
+    ChatRecord,
+    FileRow,
     Span,
+    field_at,
     ids_row,
     no_field,
     too_large,
@@ -42,11 +43,11 @@ def holds_lines(stream: BufferedReader, file: InputFile, source: Source) -> bool
     return not source.records and not (opens and (newline or line.startswith("[")))
 
 
-def json_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[Row]:
+def json_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[FileRow]:
     return (_line_rows if holds_lines(stream, span.file, source) else _streamed_rows)(stream, span, source)
 
 
-def _line_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[Row]:
+def _line_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[FileRow]:
     for number, line, _ in takewhile(lambda entry: entry[2], numbered_lines(stream, span, source)):
         if len(line) > ALWAYS_FITS_BYTES:
             RecordMeter(span, source).add(line, number)
@@ -62,7 +63,7 @@ def _line_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[R
             yield BrokenRow(span, number, f"this is not valid JSON ({getattr(error, 'msg', 'too deep')}). Fix the row")
 
 
-def _streamed_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[Row]:
+def _streamed_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[FileRow]:
     in_array = stream.peek().decode(source.codec, "replace").lstrip().startswith("[")
     path = (["item"] if in_array else []) + ([source.records, "item"] if source.records else [])
     parser = ijson.items_coro(records := ijson.sendable_list(), ".".join(path), multiple_values=True)
@@ -97,35 +98,35 @@ def _streamed_rows(stream: BufferedReader, span: Span, source: Source) -> Iterat
         raise UserError(f"{span.file.location} has no list of records at {source.records!r}. Check `records`.")
 
 
-def _rows(record: Any, span: Span, number: int, source: Source, half_pair: str = "") -> Iterable[Row]:
+def _rows(record: Any, span: Span, number: int, source: Source, half_pair: str = "") -> Iterable[FileRow]:
     """A record's row, or those of a whole table as pandas writes it by default: each column's cells, by row number."""
     row = _row(record, span, number, source, half_pair)
-    columns = list(record.values()) if isinstance(row, BrokenRow) and isinstance(record, dict) else []
+    may_be_table = isinstance(row, BrokenRow | ChatRecord) and isinstance(record, dict)
+    columns = list(record.values()) if may_be_table else []
     if not columns or not all(
         isinstance(cells, dict) and cells and cells.keys() == columns[0].keys() for cells in columns
     ):
         return [row]
     if not all(map(str.isdecimal, columns[0])):
+        if isinstance(row, ChatRecord):
+            return [row]
         problem = 'each field holds an object. If pandas wrote this, use `to_json(orient="records", lines=True)`'
         return [BrokenRow(span, number, f"{problem}. Otherwise set text_field to a path such as article.body")]
     table = ({name: cells[index] for name, cells in record.items()} for index in columns[0])
     return (_row(each, span, number, source, half_pair) for each in table)
 
 
-def _row(record: Any, span: Span, number: int, source: Source, half_pair: str) -> Row:
+def _row(record: Any, span: Span, number: int, source: Source, half_pair: str) -> FileRow:
     if source.format == "chat":
         if half_pair and half_pair in json.dumps(record, ensure_ascii=False, default=str):
             return _half_pair(span, number, source)
-        return conversation_row(record, span, number, source)
-    value, field = record, source.field
-    for name in ([field] if field in record else field.split(".")) if isinstance(record, dict) else ():
-        if isinstance(value, dict) and name in value:
-            value = value[name]
-        elif isinstance(value, list) and name.isdecimal():
-            value = value[int(name)] if int(name) < len(value) else None
-        elif value is not None:
-            other = ". If a field holds the records, set records. To read JSON as text, set `format: text`"
-            return BrokenRow(span, number, no_field(source, record) + (other if span.file.format == "json" else ""))
+        return ChatRecord(span, number, record, has_other_types=bool(half_pair))  # ijson gives decimals.
+    field = source.field
+    try:
+        value = field_at(record, field) if isinstance(record, dict) else record
+    except KeyError:
+        other = ". If a field holds the records, set records. To read JSON as text, set `format: text`"
+        return BrokenRow(span, number, no_field(source, record) + (other if span.file.format == "json" else ""))
     if isinstance(value, str) and source.format != "tokens":
         try:
             return (value.replace(half_pair, "\ud800") if half_pair else value).encode()

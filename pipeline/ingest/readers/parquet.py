@@ -9,7 +9,7 @@ from pipeline.ingest.readers import arrow
 from pipeline.ingest.readers.rows import (
     BUFFER_BYTES,
     MAX_DOCUMENT_BYTES,
-    Row,
+    FileRow,
     Span,
     is_bomb,
     too_large,
@@ -33,14 +33,14 @@ def row_group_starts(stream: BufferedReader) -> list[int]:
     return [0, *accumulate(_stored_bytes(metadata.row_group(i)) for i in range(metadata.num_row_groups - 1))]
 
 
-def parquet_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[Row]:
+def parquet_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[FileRow]:
     """A span owns the rows that begin in it, were the row groups laid end to end and a group's rows of one size."""
     import pyarrow.parquet
 
     file = pyarrow.parquet.ParquetFile(stream, buffer_size=BUFFER_BYTES, pre_buffer=False)
     names = arrow.names_to_read(file.schema_arrow.empty_table(), span, source)
     leaves = [i for i, leaf in enumerate(file.schema) if f"{leaf.path}.".startswith(tuple(f"{n}." for n in names))]
-    offset = rows_before = 0
+    columns, offset, rows_before = file.schema_arrow.names, 0, 0
     for index in range(file.num_row_groups):
         group = file.metadata.row_group(index)
         first = _rows_before(span.start - offset, group)
@@ -52,7 +52,7 @@ def parquet_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator
             is_plain_text = len(leaves) == 1 and source.format not in ("chat", "tokens")
             batch_rows = _safe_batch_rows(stream, group.column(leaves[0])) if is_plain_text else _ALWAYS_SAFE_ROWS
             tables = _tables(file, index, names, batch_rows, rows_before, span, source)
-            yield from arrow.table_rows(_between(tables, first, stop), rows_before + first, span, source)
+            yield from arrow.table_rows(_between(tables, first, stop), columns, rows_before + first, span, source)
         offset += _stored_bytes(group)
         rows_before += group.num_rows
         if offset >= span.stop and span.stop != span.file.size:

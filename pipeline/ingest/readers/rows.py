@@ -1,9 +1,9 @@
 """What readers take and yield, and the words for what can be wrong with a row."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from pipeline.listing.remote import Download
 from pipeline.recipe.schema import Source
 from pipeline.store.marks import IGNORED
 from pipeline.terminal.console import size
+from pipeline.tokenization.templates.chat import Chat, texts_in
 
 MAX_DOCUMENT_BYTES = 512_000_000
 HOW_TO_SKIP = "To skip such rows, set data.skip_bad_rows=true."
@@ -71,15 +72,36 @@ class BrokenRow:
         return UserError(f"{self.description()} {HOW_TO_SKIP}")
 
 
+class ChatRecord(NamedTuple):
+    """What a file has for one conversation, before anything is made of it."""
+
+    span: Span
+    number: int
+    record: Any
+    other_columns: Sequence[str] = ()
+    """Those of a table that were not read."""
+    has_other_types: bool = False
+    """Whether it may have values that a line of JSON wouldn't give, such as decimals or a table's nulls."""
+
+
 @dataclass(frozen=True)
 class Conversation:
     span: Span
     number: int
-    messages: list[dict[str, str]]
+    chat: Chat
+    """It has no answer to learn if the row is marked so."""
+    content: bytes
+    """What decides whether it is held out, or a duplicate."""
+    cut: str | None = None
+    """Why the row's last messages are left out, if they are."""
+    unused: Sequence[str] = ()
+    """What the row has that takes no effect, in words."""
 
     @property
     def text(self) -> str:
-        return "\n".join(message["content"] for message in self.messages)
+        chat = self.chat
+        said = [[each.get("reasoning_content"), each["content"], each.get("tool_calls")] for each in chat.messages]
+        return "\n".join(texts_in([chat.tools, chat.variables, said]))
 
 
 @dataclass(frozen=True)
@@ -92,6 +114,7 @@ class LabelledIds:
 
 # A document as valid UTF-8, which is empty for an empty or null one. With `format: tokens`, some ids.
 Row = bytes | np.ndarray | Conversation | LabelledIds | BrokenRow
+FileRow = Row | ChatRecord
 
 
 def ids_row(ids: list[int], labels: Any, span: Span, number: int) -> Row:
@@ -120,6 +143,19 @@ def checked(text: bytes, span: Span, number: int, source: Source) -> Row:
     return text
 
 
+def field_at(record: dict[str, Any], path: str) -> Any:
+    """None where the path leads through a null, or past the end of a list. A missing field is a KeyError."""
+    value: Any = record
+    for name in [path] if path in record else path.split("."):
+        if isinstance(value, dict):
+            value = value[name]
+        elif isinstance(value, list) and name.isdecimal():
+            value = value[int(name)] if int(name) < len(value) else None
+        elif value is not None:
+            raise KeyError(name)
+    return value
+
+
 def wrong_encoding(source: Source) -> str:
     return f"this is not {source.encoding} text. Set the source's encoding to the file's, such as cp1252 or utf-16"
 
@@ -127,9 +163,10 @@ def wrong_encoding(source: Source) -> str:
 def no_field(source: Source, fields: Iterable[str]) -> str:
     names = ", ".join(repr(name[:40]) for name in list(fields)[:30]) or "none"
     if source.format == "chat":
+        layouts = "messages, conversations, prompt with completion, or instruction with output"
         return (
-            "there is no conversation in messages, conversations, or prompt with completion (the fields are: "
-            f"{names}). Set text_field to the list of messages"
+            f"there is no conversation in {layouts if source.field == 'text' else repr(source.field)} (the fields are: "
+            f"{names}). Set text_field to the list of messages, or to a path such as dialogue.turns"
         )
     return (
         f"there is no field {source.field!r} (the fields are: {names}). Set text_field (--text-field for eval) to the "

@@ -8,8 +8,17 @@ from itertools import chain
 from typing import Any
 
 from pipeline.errors import UserError
-from pipeline.ingest.readers.conversations import chat_fields, conversation_row
-from pipeline.ingest.readers.rows import MAX_DOCUMENT_BYTES, BrokenRow, Row, Span, checked, no_field, too_large
+from pipeline.ingest.readers.conversations import LAYOUT_FIELDS
+from pipeline.ingest.readers.rows import (
+    MAX_DOCUMENT_BYTES,
+    BrokenRow,
+    ChatRecord,
+    FileRow,
+    Span,
+    checked,
+    no_field,
+    too_large,
+)
 from pipeline.ingest.readers.streams import as_utf8, characters
 from pipeline.recipe.schema import Source
 
@@ -18,7 +27,7 @@ _LONGEST_HEADER = 2**22
 _LINES_FOR_HEADER = 20
 
 
-def csv_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[Row]:
+def csv_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[FileRow]:
     csv.field_size_limit(MAX_DOCUMENT_BYTES)
     file, number, row_length = characters(stream, source, newline=""), 1, 0
 
@@ -49,7 +58,7 @@ def csv_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[Row
             if is_whole and source.format != "chat":
                 yield checked(as_utf8(fields[column]), span, number, source)
             elif is_whole and any(fields):
-                yield conversation_row(dict(zip(names, fields, strict=False)), span, number, source)
+                yield ChatRecord(span, number, {name: cell for name, cell in zip(names, fields, strict=False) if name})
             elif "".join(fields).strip():
                 problem = f"the row has {len(fields)} fields and the header has {len(header)}"
                 yield BrokenRow(span, number, f"{problem}. Quote text that holds {dialect['delimiter']!r} or a newline")
@@ -62,11 +71,7 @@ def csv_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[Row
 def _find_header(head: list[str], span: Span, source: Source) -> tuple[int, list[str], int, dict[str, Any]]:
     """The first line that names the text's column: its number, its names, that column, and how rows are written."""
     declared = source.delimiter or "".join(re.findall(r'^"?sep=(.)', head[0]))
-    wanted = (
-        {name.lower() for name in chat_fields(source)[:3]} - {"system"}
-        if source.format == "chat"
-        else {source.field.lower()}
-    )
+    wanted = set(LAYOUT_FIELDS) if source.format == "chat" and source.field == "text" else {source.field.lower()}
     found = []
     for delimiter in declared or ("\t,;|" if span.file.extension == ".tsv" else ",;\t|"):
         widest_above = 0

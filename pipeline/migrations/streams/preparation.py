@@ -47,6 +47,7 @@ def prepare(data: DataSettings, record: dict[str, Any], context: Context, order_
             tokenizer = opening.new_tokenizer(
                 data, [Entry(each, _input(each.source, cache)) for each in wanted], workspace
             )
+        tokenizer = tokenizer.dated(data.chat_date)
         opening.require_chat_template(tokenizer, [Entry(each, None) for each in wanted])
         stores = _Stores(data, record, context.resumes, tokenizer, workspace)
         opening.warn_of_late_tasks(data, context.tasks, stores.tasks)

@@ -15,12 +15,12 @@ from pipeline.corpus.selections import is_example, of_documents, selection_of
 from pipeline.errors import UserError
 from pipeline.filesystem.atomic import write_json
 from pipeline.ingest.documents import read_utf8
-from pipeline.ingest.examples import content_of
 from pipeline.ingest.inputs import Input
 from pipeline.ingest.part_rows import PartRows
 from pipeline.ingest.parts import Part, whole_parts
 from pipeline.ingest.readers import Conversation
 from pipeline.ingest.tokenizing import Tokenizing, joined
+from pipeline.migrations.streams.chats import RELEASED_RULES
 from pipeline.migrations.streams.contamination import WordRuns
 from pipeline.store import ranges
 from pipeline.store.cache import exists, key_of
@@ -110,7 +110,7 @@ class StoreJob:
 
     def _tokenized(self) -> tuple[Joined, list[Part]]:
         """The first parts, as far as they surely reach `max_tokens`."""
-        tokenizing = Tokenizing(self.name, self.input, self.tokenizer, self.workspace)
+        tokenizing = Tokenizing(self.name, self.input, self.tokenizer, self.workspace, RELEASED_RULES)
         parts, count = whole_parts(self.input.files, self.input.source), self.input.source.token_count
         taken = 1 if count else len(parts)
         while True:
@@ -130,7 +130,7 @@ class StoreJob:
         if not (self.benchmarks or self.tasks):
             return np.zeros(len(documents), bool)
         texts, examples = (
-            (text for found in inputs for text in read_utf8(found.source, found.files))
+            (text for found in inputs for text in read_utf8(found.source, found.files, read_chat=RELEASED_RULES.read))
             for inputs in (self.benchmarks, self.tasks)
         )
         runs = WordRuns(texts, examples)
@@ -143,9 +143,9 @@ class StoreJob:
     def _texts(self, parts: list[Part]) -> Iterator[tuple[bytes, bytes]]:
         """What each document's hash is of, and its text."""
         for part in parts:
-            for _, _, row in PartRows(part, self.input.source, self.tokenizer).read():
+            for _, _, row in PartRows(part, self.input.source, self.tokenizer, RELEASED_RULES.read).read():
                 if isinstance(row, Conversation):
-                    yield content_of(row), row.text.encode()
+                    yield row.content, row.text.encode()
                 elif isinstance(row, bytes):
                     yield row, row
 

@@ -1,6 +1,7 @@
 """The keys under `data`."""
 
 import codecs
+import datetime
 import re
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
@@ -27,6 +28,8 @@ from pipeline.recipe.values import (
     Texts,
     as_list,
 )
+
+CHAT_DATE = datetime.date(2025, 1, 1)
 
 _FILE_ENDINGS = re.compile(
     r"(\.(txt|jsonl?|ndjson|[ct]sv|parquet|arrow|tar|tgz|zip|bin|npy|gz|bz2|xz|zstd?))+$", re.IGNORECASE
@@ -193,6 +196,8 @@ class DataSettings(Settings):
     """Whether text that spells a special token becomes that token. Otherwise it is tokenized as ordinary text."""
     chat_template: Location | None = None
     """The template for conversations: `chatml` or a Jinja file. By default, the tokenizer's own."""
+    chat_date: datetime.date = CHAT_DATE
+    """What a chat template takes for today, so that a conversation's tokens don't depend on the day."""
     packing: Literal["stream", "documents"] = "stream"
     """`stream` joins documents and cuts anywhere. `documents` keeps each one whole if it fits in a block."""
     block_size: Annotated[Count, Decides.RUN] = 1024
