@@ -11,6 +11,7 @@ from pipeline.experiments.grid import make_grid
 from pipeline.model.config import build_config
 from pipeline.recipe import dump_recipe
 from pipeline.recipe.draft import read_draft
+from pipeline.recipe.schema.data import TrainedTokenizer
 from pipeline.runs.folder import RunFolder
 from tests.runs_for_tests import events, metrics, prose
 
@@ -101,7 +102,7 @@ def test_a_run_too_short_to_repeat_its_text_gets_no_preset():
         ("data.packing=documents", "data", "windows", "shuffled"),
         ("data.block_size=64", "train", "batch_tokens", 128),
         ("stages=[{name: only, steps: 50}]", "train", "steps", None),
-        ("data.sources={files: text.txt, format: chat}", "data", "tokenizer", {"train": 300, "sample_bytes": 10**8}),
+        ("data.sources={files: text.txt, format: chat}", "data", "tokenizer", TrainedTokenizer(train=300).model_dump()),
     ],
 )
 def test_only_what_conflicts_with_the_users_settings_is_left_out(override, section, key, value):
