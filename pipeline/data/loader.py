@@ -102,16 +102,14 @@ class Loader:
         """`fim` needs the blocks' positions `in_order`."""
         blocks = np.full((passes * self.micro_batch_size, self.block_size + 1), marks.UNLABELLED, marks.DTYPE)
         isolated = [self.mask_documents or place.tokens.is_masked for place in places]
+        has_fim = [fim is not None and fim.applies_to(place) for place in places]
+        stored: dict[int, np.ndarray] = {}
 
         def read_rows(rows: Iterable[int]) -> None:
             for row in rows:
                 _, stream, offset = places[row]
-                if fim and fim.applies_to(places[row]):
-                    block = fim.read(places[row], in_order[row])
-                else:
-                    read = stream.read_marked if isolated[row] else stream.read_stored
-                    block = read(offset, min(offset + self.block_size + 1, len(stream)))
-                blocks[row, : len(block)] = block
+                read = stream.read_marked if isolated[row] or has_fim[row] else stream.read_stored
+                stored[row] = read(offset, min(offset + self.block_size + 1, len(stream)))
 
         began = time.perf_counter()
         for row in range(len(places)):
@@ -120,6 +118,9 @@ class Loader:
                 list(readers.map(read_rows, [left[first::_READERS] for first in range(min(_READERS, len(left)))]))
                 break
             read_rows([row])
+        for row, block in stored.items():  # Not in the readers, which would only take turns with the trainer's thread.
+            tokens = fim.rearrange(block, places[row], in_order[row]) if fim and has_fim[row] else block
+            blocks[row, : len(tokens)] = tokens
         blank_rows = len(blocks) - len(places)
         sources = np.array([place.source for place in places] + [0] * blank_rows, np.int64)
         positions = np.tile(np.arange(self.block_size), (len(blocks), 1))
@@ -133,9 +134,12 @@ class Loader:
             return Batch(*(tensor.pin_memory() for tensor in batch))
 
     def _split(self, batch: Batch) -> list[Batch]:
-        pinned = self.device.type == "cuda"
-        parts = (tensor.to(self.device, non_blocking=pinned).split(self.micro_batch_size) for tensor in batch)
-        return list(map(Batch, *parts))
+        """With no needless call to torch, since each hands the GIL to the loader's thread and has to wait for it."""
+        if self.device.type != "cpu":
+            batch = Batch(*(tensor.to(self.device, non_blocking=self.device.type == "cuda") for tensor in batch))
+        if len(batch.sources) == self.micro_batch_size:
+            return [batch]
+        return list(map(Batch, *(tensor.split(self.micro_batch_size) for tensor in batch)))
 
 
 def _one_ahead(read: Callable[[int, ThreadPoolExecutor], Batch], keys: Iterable[int]) -> Iterator[Batch]:

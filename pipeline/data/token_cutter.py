@@ -5,6 +5,7 @@ after it make one token. A model that has only seen gaps between whole tokens fi
 """
 
 import re
+from functools import cache
 
 import tokenizers
 
@@ -28,7 +29,7 @@ class TokenCutter:
         }
         """Of the tokens that can be cut and joined: those whose spellings, end to end, spell their text."""
         self._ids = {spelling: token for token, spelling in self._spellings.items()}
-        self._halves: dict[tuple[int, int], tuple[list[int], list[int]] | None] = {}
+        self._halves_of = cache(self._find_halves)
 
     def cut(self, tokens: list[int], place: float) -> tuple[list[int], list[int]]:
         """The text on each side. A `place` of 7.5 is halfway through token 7, or before it if it can't be cut."""
@@ -40,18 +41,14 @@ class TokenCutter:
             return tokens[:index], tokens[index:]
         return self._joined(tokens[:index], halves[0]), self._joined(halves[1], tokens[index + 1 :])
 
-    def _halves_of(self, token: int, characters: int) -> tuple[list[int], list[int]] | None:
+    def _find_halves(self, token: int, characters: int) -> tuple[list[int], list[int]] | None:
         """None if they would not be the same text, or if the cut is within the bytes of one character."""
-        if (token, characters) not in self._halves:
-            spelling = self._spellings[token]
-            left, right = (
-                [piece.id for piece in self._backend.model.tokenize(half)]
-                for half in (spelling[:characters], spelling[characters:])
-            )
-            is_same = "".join(self._spellings.get(piece, "") for piece in left + right) == spelling
-            is_whole = "\N{REPLACEMENT CHARACTER}" not in self._backend.decode(left)
-            self._halves[token, characters] = (left, right) if is_same and is_whole else None
-        return self._halves[token, characters]
+        spelling, tokenize = self._spellings[token], self._backend.model.tokenize
+        left = [piece.id for piece in tokenize(spelling[:characters])]
+        right = [piece.id for piece in tokenize(spelling[characters:])]
+        is_same = "".join([self._spellings.get(piece, "") for piece in left + right]) == spelling
+        is_whole = "\N{REPLACEMENT CHARACTER}" not in self._backend.decode(left)
+        return (left, right) if is_same and is_whole else None
 
     def _joined(self, before: list[int], after: list[int]) -> list[int]:
         """The two tokens that meet become one if the vocabulary has it, as they would in tokenizing their text."""
