@@ -65,6 +65,13 @@ class Predictor:
         for part in states.tensor_split(slices):
             yield linear(part, weight, bias) if is_plain else self._through_model(part)
 
+    def padded_inputs(self, input_ids: Tensor, lengths: Sequence[int]) -> dict[str, Tensor]:
+        """For texts of these lengths, one to a row, that are padded on the right."""
+        inputs = {"input_ids": input_ids}
+        if input_ids.shape[1] > self.unscaled_tokens:
+            inputs["position_ids"] = pad_sequence([torch.arange(length) for length in lengths], batch_first=True)
+        return inputs
+
     def scored_logits(self, windows: Sequence[Window]) -> Iterator[tuple[Tensor, Tensor]]:
         """Slices of logits `[places, vocabulary]` and their targets `[places]`, for the scored tokens in order."""
         # Padding is on the right, where a causal model needs no mask to ignore it.
@@ -73,10 +80,7 @@ class Predictor:
         for row, window in zip(scored, windows, strict=True):
             row[len(window.tokens) - 1 - window.scored : len(window.tokens) - 1] = True
         targets = tokens[:, 1:][scored].to(self.device)
-        inputs = {"input_ids": tokens[:, :-1]}
-        if scored.shape[1] > self.unscaled_tokens:
-            positions = [torch.arange(len(window.tokens) - 1) for window in windows]
-            inputs["position_ids"] = pad_sequence(positions, batch_first=True)
+        inputs = self.padded_inputs(tokens[:, :-1], [len(window.tokens) - 1 for window in windows])
         for logits in self.logits(inputs, scored.flatten().nonzero()[:, 0]):
             yield logits, targets[: len(logits)]
             targets = targets[len(logits) :]

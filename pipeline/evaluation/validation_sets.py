@@ -136,7 +136,8 @@ def summed_loss(predictor: Predictor, batch: Batch) -> float:
         labels = pad_sequence([document.labels for document in group], True, padding_value=IGNORED).flatten()
         places = (labels != IGNORED).nonzero()[:, 0]
         left = labels[places].to(predictor.device)
-        for logits in predictor.logits({"input_ids": input_ids}, places):
+        inputs = predictor.padded_inputs(input_ids, [len(document.input_ids) for document in group])
+        for logits in predictor.logits(inputs, places):
             nats += cross_entropy(logits, left[: len(logits)], reduction="none").cpu().double().sum().item()
             left = left[len(logits) :]
     return nats

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from pipeline import UserError
 from pipeline.evaluation.likelihood import LikelihoodRequest, Likelihoods
 from pipeline.evaluation.predictor import Predictor
+from pipeline.evaluation.validation_sets import summed_loss
 from pipeline.evaluation.windows import Window
 from pipeline.model.forward import ForwardSettings, TrainingModel
 from pipeline.model.loading import load_model
@@ -66,7 +67,7 @@ def test_a_score_does_not_depend_on_the_other_texts(rope):
 
 
 @SCALINGS
-def test_in_training_each_masked_document_is_scaled_by_its_own_length(rope):
+def test_in_training_and_in_eval_each_masked_document_is_scaled_by_its_own_length(rope):
     config = model_config(8, architecture="llama", config={"rope_parameters": rope})
     model = fill(empty_model(config.to_transformers()), initial_weights(config, seed=0))
     rows = [[TEXT[:20], TEXT[:4]], [TEXT[:8], TEXT[:16]]]
@@ -78,5 +79,7 @@ def test_in_training_each_masked_document_is_scaled_by_its_own_length(rope):
         for row in rows
     ]
     batch = batch_of(torch.tensor([first + second for first, second in rows]), start_id=0)
+    in_eval = summed_loss(Predictor(model), batch)
     prediction = TrainingModel(model, config, ForwardSettings(mask_documents=True)).predict(batch)
     torch.testing.assert_close(prediction.block_losses, torch.stack(expected))
+    assert in_eval == pytest.approx(sum(expected).item(), abs=1e-4)
