@@ -18,6 +18,7 @@ from pipeline.evaluation.detokenizer import Detokenizer, StopFinder
 from pipeline.evaluation.gaps import Gap
 from pipeline.evaluation.inputs import Model, check_counts, check_text, context_size, load, not_finite
 from pipeline.evaluation.predictor import Predictor
+from pipeline.model.end_tokens import as_ids
 from pipeline.model.loading import LoadedModel
 from pipeline.terminal.console import say
 
@@ -107,8 +108,7 @@ def generate(
     sampler = TokenSampler(temperature, top_k, top_p)
     seed = secrets.randbits(32) if seed is None else seed
     loaded = load(model)
-    tokenizer, named = loaded.tokenizer, loaded.model.generation_config.eos_token_id
-    end_ids = [named] if isinstance(named, int) else list(named or [])
+    tokenizer, end_ids = loaded.tokenizer, as_ids(loaded.model.generation_config.eos_token_id)
     write_after = _writer(loaded, sampler, seed)
     if chat or not isinstance(prompt, str):
         prompt_ids, end_ids = chats.prompt_ids(loaded, conversation), end_ids + tokenizer.stop_ids

@@ -26,9 +26,16 @@ def in_vocabulary(named: int | list[int] | None, tokenizer: Tokenizer) -> list[i
 
 
 def true_end_ids(named: int | list[int] | None, tokenizer: Tokenizer) -> list[int]:
-    """Those of `named` that the tokenizer has. If all are ordinary text, they are a family's defaults, and go."""
+    """Those of `named` that the tokenizer has, with its own end token if the model would write none of them.
+
+    They may be a family's defaults, such as Llama's 2. If all are ordinary text, they go.
+    """
     ids, added = in_vocabulary(named, tokenizer), tokenizer.backend.get_added_tokens_decoder()
-    return ids if any(token in added for token in ids) else [document_end_id(tokenizer)]
+    if not any(token in added for token in ids):
+        return [document_end_id(tokenizer)]
+    spelled = map(tokenizer.backend.id_to_token, ids)
+    can_stop = tokenizer.config.get("eos_token") in spelled or not set(ids).isdisjoint(tokenizer.stop_ids)
+    return ids if can_stop else [document_end_id(tokenizer), *ids]
 
 
 def every_end_id(generation: Any, tokenizer: Tokenizer) -> list[int]:

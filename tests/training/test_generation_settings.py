@@ -62,6 +62,12 @@ def test_special_tokens_of_another_vocabulary_are_corrected(end, capsys):
     assert f"ends a text with id {end}" in capsys.readouterr().err
 
 
+def test_a_model_whose_end_token_is_a_special_one_that_ends_nothing_also_stops_at_its_tokenizers():
+    publish("llama", eos_token_id=0)  # <unk>
+    train_here("model.init_from=published", *FROZEN)
+    assert end_tokens("run/model") == [2, 0]
+
+
 def test_the_pipeline_needs_no_arguments_and_a_grown_model_may_write_more(reference):
     torch.manual_seed(0)
     text = transformers.pipeline("text-generation", str(reference / "model"))("the")[0]["generated_text"]
