@@ -18,7 +18,8 @@ _TRAINERS_DEFAULTS = {field.name: field.default for field in dataclasses.fields(
 _OTHER_FLAGS = """model_name_or_path model_type config_overrides config_name tokenizer_name model_revision
 trust_remote_code dtype torch_dtype dataset_name dataset_config_name train_file validation_file max_train_samples
 max_eval_samples block_size validation_split_percentage keep_linebreaks warmup_ratio evaluation_strategy adafactor
-per_gpu_train_batch_size group_by_length""".split()  # noqa: SIM905
+per_gpu_train_batch_size group_by_length length_column_name fsdp_transformer_layer_cls_to_wrap fsdp_min_num_params
+sharded_ddp torchdynamo use_ipex use_mps_device jit_mode_eval tpu_num_cores dispatch_batches split_batches""".split()  # noqa: SIM905
 # The flags that change only speed, logs or where files go.
 _HARMLESS = """cache_dir use_fast_tokenizer token use_auth_token low_cpu_mem_usage streaming overwrite_cache
 overwrite_output_dir preprocessing_num_workers logging_* log_level* log_on_each_node disable_tqdm dataloader_* ddp_*

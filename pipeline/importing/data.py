@@ -37,16 +37,17 @@ def import_data(flags: Flags, block_size: int, notes: list[str]) -> dict[str, An
 
 
 def _from_hub(name: str, config: str | None, notes: list[str]) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    train = {"hub": name} | ({"config": config} if config else {})
+    train: dict[str, Any] = {"hub": name} | ({"config": config} if config else {})
     try:
         dataset_files(Source(hub=name, config=config))
     except (UserError, RunFailed, OSError):
         split = ", ".join(f"{key}: {value}" for key, value in (train | {"split": "validation"}).items())
         notes.append(
             f"The dataset {name} can't be read from here. If it has a validation split, run_clm validated on that, "
-            f"and data.validation should be [{{{split}}}]."
+            f"and data.validation should be [{{{split}}}]. If its text is not in the column `text`, set text_field."
         )
         return train, None
+    train |= _text_field(name, _dataset_columns(name, config), notes)
     try:
         dataset_files(Source(hub=name, config=config, split="validation"))
     except UserError:
@@ -60,13 +61,30 @@ def _from_file(path: str, flags: Flags, notes: list[str]) -> dict[str, Any]:
     keeps_line_breaks = flags.switch("keep_linebreaks", True)
     if path.endswith(".txt"):
         return source if keeps_line_breaks else source | {"split_on": "line"}
-    columns = _columns(Path(path))
+    return source | _text_field(path, _file_columns(Path(path)), notes)
+
+
+def _text_field(name: str, columns: list[str], notes: list[str]) -> dict[str, str]:
+    """run_clm takes the column `text`, or else the first."""
     if not columns:
-        notes.append(f"{path} can't be read from here. If its text is not in the column `text`, set text_field.")
-    return source if not columns or "text" in columns else source | {"text_field": columns[0]}
+        notes.append(f"{name} can't be read from here. If its text is not in the column `text`, set text_field.")
+    return {} if not columns or "text" in columns else {"text_field": columns[0]}
 
 
-def _columns(path: Path) -> list[str]:
+def _dataset_columns(name: str, config: str | None) -> list[str]:
+    """From its description, or else from its first row."""
+    import datasets
+
+    try:
+        if Path(name, "dataset_dict.json").exists():
+            return list(datasets.load_from_disk(name)["train"].column_names)
+        rows = datasets.load_dataset(name, config, split="train", streaming=True)
+        return list(rows.column_names or next(iter(rows)))
+    except Exception:  # The Hub's client, and the reader of each format, have exceptions of their own.
+        return []
+
+
+def _file_columns(path: Path) -> list[str]:
     """Those of the first row."""
     with suppress(OSError, ValueError, csv.Error, ijson.JSONError), path.open("rb") as file:
         if file.peek().startswith(codecs.BOM_UTF8):

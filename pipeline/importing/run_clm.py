@@ -19,10 +19,13 @@ from pipeline.launch import deepspeed_recipe
 from pipeline.launch.deepspeed_config import DeepSpeedFile, read_deepspeed_json
 from pipeline.recipe import Recipe
 from pipeline.recipe.overrides import RecipeValues, overridden
+from pipeline.recipe.pretrained import TRAINER_STATE
 from pipeline.recipe.validation_errors import explain
+from pipeline.runs.trainer_checkpoint import TrainerCheckpoint, newest_trainer_checkpoint
 
 _ADAMWS = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused")
 _CONSTANT = {"schedule": "wsd", "decay_fraction": 0}
+_LAGS = {"schedule_lags": True}
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,13 @@ def import_run_clm(words: Sequence[str], processes: int | None = None) -> Import
     data = import_data(flags, model.block_size, notes)
     data |= ({"tokenizer": model.tokenizer} if model.tokenizer else {}) | {"block_size": model.block_size}
     batch_blocks = _batch_blocks(flags, processes or processes_started_by(launcher), deepspeed, notes)
-    train = _train(flags, batch_blocks * model.block_size)
+    folder = Path(str(flags.text("output_dir", "trainer_output")))
+    resumed = _resumed_checkpoint(flags, folder, notes)
+    train = _length(flags, resumed, notes) | _train(flags, batch_blocks * model.block_size)
+    if resumed:
+        train["branch_from"] = str(resumed)
     recipe = {
-        "run_dir": _run_dir(flags, train, notes),
+        "run_dir": _run_dir(folder, resumed, notes),
         "seed": flags.integer("seed", 42),
         "data": data,
         "model": model.settings,
@@ -98,10 +105,18 @@ def _batch_blocks(flags: Flags, processes: int | None, deepspeed: DeepSpeedFile 
     return size * steps * (processes or 1)
 
 
-def _train(flags: Flags, batch_tokens: int) -> dict[str, Any]:
+def _length(flags: Flags, resumed: Path | None, notes: list[str]) -> dict[str, Any]:
+    """Our epochs come to a few steps more or fewer than Trainer's, which would move a resumed schedule."""
     steps, epochs = flags.integer("max_steps"), flags.number("num_train_epochs", 3)
-    train: dict[str, Any] = {"steps": steps} if steps > 0 else {"epochs": epochs}
-    train |= {"batch_tokens": batch_tokens, "precision": _precision(flags)}
+    if steps <= 0 and resumed and (resumed / TRAINER_STATE).is_file():
+        steps = TrainerCheckpoint(resumed).last_step(epochs) or 0
+        if steps:
+            notes.append(f"train.steps is the step at which Trainer would have ended, as {resumed} records it.")
+    return {"steps": steps} if steps > 0 else {"epochs": epochs}
+
+
+def _train(flags: Flags, batch_tokens: int) -> dict[str, Any]:
+    train: dict[str, Any] = {"batch_tokens": batch_tokens, "precision": _precision(flags)}
     if flags.switch("gradient_checkpointing") | flags.switch("activation_checkpointing"):
         train["gradient_checkpointing"] = True
     if flags.switch("torch_compile"):
@@ -120,17 +135,24 @@ def _precision(flags: Flags) -> str:
     return mixed[0] if mixed else "fp32"
 
 
-def _run_dir(flags: Flags, train: dict[str, Any], notes: list[str]) -> str:
-    """A folder that has Trainer's files stays Trainer's. The checkpoint to resume goes in `train`."""
-    folder = Path(str(flags.text("output_dir", "trainer_output")))
-    saved = [path for path in folder.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdecimal()]
-    newest = max(saved, key=lambda path: int(path.name.removeprefix("checkpoint-")), default=None)
-    resumed = flags.text("resume_from_checkpoint")
-    if resumed:
-        train["branch_from"] = str(newest) if newest and resumed.lower() == "true" else resumed
-    elif newest:
-        notes.append(f"The run starts afresh. To go on from Trainer's last step, set train.branch_from={newest}.")
-    if not (saved or (folder / "config.json").exists() or (resumed and Path(resumed).parent == folder)):
+def _resumed_checkpoint(flags: Flags, folder: Path, notes: list[str]) -> Path | None:
+    named, newest = flags.text("resume_from_checkpoint"), newest_trainer_checkpoint(folder)
+    if named and named.lower() != "true":
+        return Path(named)
+    if named and not newest:
+        raise UserError(f"--resume_from_checkpoint is {named}, and {folder} has no checkpoint. Give its path.")
+    if newest and not named:
+        notes.append(
+            f"The run starts afresh. To go on from Trainer's last step, add --resume_from_checkpoint {newest}."
+        )
+    return newest if named else None
+
+
+def _run_dir(folder: Path, resumed: Path | None, notes: list[str]) -> str:
+    """A folder that has Trainer's files stays Trainer's."""
+    if not (
+        any(folder.glob("checkpoint-*")) or (folder / "config.json").exists() or (resumed and resumed.parent == folder)
+    ):
         return str(folder)
     notes.append(f"{folder} has Trainer's files, so run_dir is a folder beside it.")
     return f"{folder}-pipeline"
@@ -160,25 +182,29 @@ def _optimizer(flags: Flags, steps: int | None) -> dict[str, Any]:
 def _schedule(flags: Flags, peak: Any, steps: int | None) -> dict[str, Any]:
     kind = flags.text("lr_scheduler_type", "linear")
     try:
-        options = {name: float(value) for name, value in json.loads(flags.text("lr_scheduler_kwargs") or "{}").items()}
+        given = json.loads(flags.text("lr_scheduler_kwargs") or "{}")
+        decay_type = given.pop("decay_type", "cosine")
+        options = {name: float(value) for name, value in given.items()}
     except (ValueError, TypeError, AttributeError):  # Those that are not numbers choose shapes that we don't have.
-        options = {}
+        options, decay_type = {}, None
         flags.leave_unread("lr_scheduler_kwargs")
     lowest = options.pop("min_lr", None) or options.pop("lr_end", 1e-7 if kind == "polynomial" else 0)
     floor = options.pop("min_lr_rate", None) or options.pop("min_lr_ratio", None) or (lowest / peak if peak else 0)
 
     schedule: dict[str, Any]
-    if kind in ("constant", "constant_with_warmup"):
+    if kind == "constant":
         schedule = _CONSTANT
-    elif kind in ("cosine", "cosine_with_restarts", "cosine_with_min_lr", "cosine_warmup_with_min_lr"):
+    elif kind == "constant_with_warmup":
+        schedule = _CONSTANT | _LAGS
+    elif kind in ("cosine", "cosine_with_restarts", "cosine_with_min_lr"):
+        schedule = {"schedule": "cosine", "min_lr_fraction": floor} | _LAGS
+    elif kind == "cosine_warmup_with_min_lr":  # the only one of Trainer's that counts steps as we do
         schedule = {"schedule": "cosine", "min_lr_fraction": floor}
     elif kind == "warmup_stable_decay" and steps and "num_decay_steps" in options:
-        schedule = {
-            "schedule": "wsd",
-            "decay_fraction": options.pop("num_decay_steps") / steps,
-            "min_lr_fraction": floor,
-        }
-        flags.leave_unread("lr_scheduler_type")  # It decays along a cosine.
+        decay_fraction = options.pop("num_decay_steps") / steps
+        schedule = {"schedule": "wsd", "decay_fraction": decay_fraction, "min_lr_fraction": floor} | _LAGS
+        if decay_type != "linear" or floor:  # Its warm-up starts from the floor.
+            flags.leave_unread("lr_scheduler_type")
     else:
         schedule = {"schedule": "linear"} | ({"min_lr_fraction": floor} if floor else {})
         if kind not in ("linear", "polynomial"):
@@ -242,7 +268,7 @@ def _trackers(flags: Flags) -> list[str]:
 def _under_deepspeed(recipe: RecipeValues, file: DeepSpeedFile, notes: list[str]) -> RecipeValues:
     """Under Trainer, the JSON's own values and its scheduler replace those of the flags."""
     if shape := deepspeed_recipe.schedule_shape(file):
-        old_shape = ("decay_fraction", "min_lr_fraction")
+        old_shape = ("decay_fraction", "min_lr_fraction", "schedule_lags")
         recipe["optimizer"] = {key: value for key, value in recipe["optimizer"].items() if key not in old_shape}
     if shape.get("optimizer.schedule") == "cosine":
         shape = shape | {"optimizer.min_lr_fraction": 0.0001}  # DeepSpeed's default

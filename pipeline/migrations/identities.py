@@ -22,6 +22,7 @@ _BEFORE_THE_KEY: Mapping[str, Any] = {
     "optimizer.base_width": None,
     "optimizer.branch_ramp_steps": 0,
     "optimizer.schedule_tokens": None,
+    "optimizer.schedule_lags": None,
 }
 _NOT_PART_OF_THE_CLASS = ("model.init_from", "model.mask_documents", "model.attn_pdrop")
 

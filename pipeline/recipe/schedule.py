@@ -33,6 +33,12 @@ class Schedule:
         given = self.settings.min_lr_fraction
         return _DEFAULT_FLOORS[self.settings.schedule] if given is None else given
 
+    @property
+    def lags(self) -> bool:
+        """Whether it goes by the steps before this one, as the schedules of transformers' Trainer do."""
+        given = self.settings.schedule_lags
+        return self.settings.schedule == "linear" if given is None else given
+
     def learning_rates(self, step: int) -> dict[str, float]:
         """`lr` and `muon_lr` at `step`, which counts from 1 to `steps`."""
         ramp_end = min(self.steps, self.branch_step + self.settings.branch_ramp_steps)
@@ -48,8 +54,7 @@ class Schedule:
         if step == 0:
             return 0.0
         settings, span = self.settings, self.span
-        # `linear` is Trainer's schedule to the step, and Trainer goes by the steps before this one.
-        done = min(span, self._done(step - 1 if settings.schedule == "linear" else step))
+        done = min(span, self._done(step - 1 if self.lags else step))
         warmup = self.warmup_steps if settings.warmup_steps is None else self._done(self.warmup_steps)
         if warmup and done <= warmup:
             return done / max(1, warmup)

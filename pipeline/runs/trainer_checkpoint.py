@@ -4,6 +4,7 @@ Those files are pickles. They are read with `weights_only`, so no code in them r
 """
 
 import json
+import math
 import re
 import shlex
 import zipfile
@@ -15,6 +16,7 @@ from pickle import UnpicklingError
 from typing import Any
 
 import xxhash
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from pipeline.errors import UserError
 from pipeline.recipe.pretrained import TRAINER_STATE
@@ -28,6 +30,15 @@ def newest_trainer_checkpoint(output_dir: Path) -> Path | None:
     names = (re.fullmatch(r"checkpoint-(\d+)", file.parent.name) for file in output_dir.glob(f"*/{TRAINER_STATE}"))
     newest = max(filter(None, names), key=lambda name: int(name[1]), default=None)
     return output_dir / newest[0] if newest else None
+
+
+class _Counts(BaseModel):
+    """What we read of Trainer's state."""
+
+    global_step: PositiveInt
+    num_input_tokens_seen: NonNegativeInt | None = None
+    max_steps: int = 0
+    num_train_epochs: float = 0
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,11 @@ class TrainerCheckpoint:
     def tokens(self) -> int | None:
         """Trainer counts them only with `include_num_input_tokens_seen`."""
         return self._state["num_input_tokens_seen"] or None
+
+    def last_step(self, epochs: float) -> int | None:
+        """Where Trainer would have ended, if it was training for that many epochs. It records them rounded up."""
+        steps, is_same_length = self._state["max_steps"], self._state["num_train_epochs"] == math.ceil(epochs)
+        return int(steps) if is_same_length and steps > self.step else None
 
     @property
     def checksum(self) -> str:
@@ -123,9 +139,8 @@ class TrainerCheckpoint:
     def _state(self) -> dict[str, Any]:
         try:
             state = json.loads((self.path / TRAINER_STATE).read_bytes())
-            tokens = int(state.get("num_input_tokens_seen") or 0)
-            return dict(state) | {"global_step": int(state["global_step"]), "num_input_tokens_seen": tokens}
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            return dict(state) | _Counts.model_validate(state).model_dump()
+        except (OSError, ValueError, TypeError):
             raise UserError(
                 f"{self.path} is not a whole checkpoint: {TRAINER_STATE} is missing or unreadable. Choose another."
             ) from None

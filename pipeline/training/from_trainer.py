@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -18,7 +19,7 @@ from pipeline.runs.trainer_checkpoint import TrainerCheckpoint
 from pipeline.terminal.console import say
 
 _DECAY_GROUPS = ("matrices", "embeddings", "norms", "biases")
-_SAME_RATE = 0.05  # Trainer's schedules are one step behind ours.
+_SIMILAR_RATE = 0.05
 
 
 def check_trainer_checkpoint(recipe: Recipe, config: ModelConfig) -> None:
@@ -56,11 +57,14 @@ class TrainerStart:
         )
         if not checkpoint.tokens:
             say("note: Trainer didn't count its tokens, so its steps are taken to have had this recipe's batch size.")
+        theirs, ours = checkpoint.learning_rate, timeline.learning_rates(step + 1)["lr"]
         overrides = list(self._overrides(self._recipe.optimizer))
+        lagging = replace(timeline, optimizer=timeline.optimizer.model_copy(update={"schedule_lags": True}))
+        if not math.isclose(ours, theirs) and math.isclose(lagging.learning_rates(step + 1)["lr"], theirs):
+            overrides.append("optimizer.schedule_lags=true")
         if overrides:
             say(f"warning: the recipe's optimizer settings apply, and differ from Trainer's: {' '.join(overrides)}")
-        theirs, ours = checkpoint.learning_rate, timeline.learning_rates(step + 1)["lr"]
-        if not (self._recipe.optimizer.branch_ramp_steps or math.isclose(ours, theirs, rel_tol=_SAME_RATE)):
+        if not (self._recipe.optimizer.branch_ramp_steps or math.isclose(ours, theirs, rel_tol=_SIMILAR_RATE)):
             say(
                 f"warning: step {step + 1:,} has a learning rate of {ours:.2e}, where Trainer's would have been "
                 f"{theirs:.2e}. Give the recipe its schedule, or set optimizer.branch_ramp_steps=N to get from one to "

@@ -7,7 +7,15 @@ from pipeline.model.config import ModelConfig
 from pipeline.recipe import Recipe
 from pipeline.runs.timeline import Timeline
 
-SCHEDULE_KEYS = ("schedule", "warmup_steps", "warmup_fraction", "decay_fraction", "min_lr_fraction", "schedule_tokens")
+SCHEDULE_KEYS = (
+    "schedule",
+    "schedule_tokens",
+    "schedule_lags",
+    "warmup_steps",
+    "warmup_fraction",
+    "decay_fraction",
+    "min_lr_fraction",
+)
 _STEPS_TRIED = 100
 
 
@@ -60,6 +68,7 @@ def _without_effect_on_schedule(timeline: Timeline) -> Iterator[tuple[str, str]]
         "warmup_fraction": [0.0, 1.0],
         "decay_fraction": [0.0, 1.0],
         "min_lr_fraction": [0.0, 1.0],
+        "schedule_lags": [False, True],
         "schedule_tokens": [None, 2 * timeline.tokens_after(0)],
     }
     own_steps = range(timeline.start_step + 1, timeline.last_step + 1)

@@ -233,6 +233,7 @@ _OTHER_VALUES = {
     "optimizer.decay_fraction": [1.0],
     "optimizer.min_lr_fraction": [0.5],
     "optimizer.schedule_tokens": [128],
+    "optimizer.schedule_lags": [True],
     "optimizer.branch_ramp_steps": [3, 0],
 }
 

@@ -53,6 +53,11 @@ def recipe_for(flags="", start=f"{SMALL} {TEXT}"):
         "--lr_scheduler_type constant --warmup_steps 4 --per_device_train_batch_size 2",
         "--lr_scheduler_type constant_with_warmup --warmup_steps 4",
         "--lr_scheduler_type polynomial --warmup_steps 4",
+        "--lr_scheduler_type cosine_with_restarts",
+        """--lr_scheduler_type cosine_warmup_with_min_lr --lr_scheduler_kwargs '{"min_lr_rate": 0.1}'
+        --warmup_steps 4""",
+        """--lr_scheduler_type warmup_stable_decay --warmup_steps 4
+        --lr_scheduler_kwargs '{"num_decay_steps": 9, "decay_type": "linear"}'""",
         """--lr_scheduler_type cosine_with_min_lr --lr_scheduler_kwargs '{"min_lr": 1e-5}'""",
     ],
 )
@@ -76,8 +81,7 @@ def test_the_optimizer_the_schedule_and_the_batch_are_trainers(flags):
         for name in each
     }
     assert decays == {names[parameter]: group["weight_decay"] for group in groups for parameter in group["params"]}
-    steps = range(40) if ours.schedule == "linear" else range(1, 41)  # The others are a step ahead of Trainer's.
-    theirs = [arguments.learning_rate * trainer.lr_scheduler.lr_lambdas[0](step) for step in steps]
+    theirs = [arguments.learning_rate * trainer.lr_scheduler.lr_lambdas[0](step) for step in range(40)]
     assert [Schedule(ours, 40).learning_rates(step)["lr"] for step in range(1, 41)] == pytest.approx(theirs, abs=1e-12)
 
 
@@ -177,6 +181,14 @@ def test_a_datasets_own_validation_split_is_used_if_it_has_one(splits):
     assert len(splits) == 2 or data.validation == 0.1
 
 
+def test_a_datasets_text_is_in_its_first_column_if_none_is_named_text():
+    Path("set").mkdir()
+    for split in ("train", "validation"):
+        Path(f"set/{split}.jsonl").write_text('{"content": "x", "licence": "y"}\n')
+    data = recipe_for("--dataset_name ./set").data
+    assert data.sources[0].field == data.validation_sources[0].field == "content"
+
+
 def test_a_deepspeed_jsons_own_values_decide_and_the_recipe_then_agrees_with_it():
     optimizer = {"type": "AdamW", "params": {"lr": 3e-4, "weight_decay": 0.01}}
     scheduler = {"type": "WarmupLR", "params": {"warmup_num_steps": 7}}
@@ -192,9 +204,14 @@ def test_a_deepspeed_jsons_own_values_decide_and_the_recipe_then_agrees_with_it(
 def test_trainers_folder_is_left_alone_and_its_checkpoint_is_branched_from():
     for step in (9, 10):
         Path(f"out/checkpoint-{step}").mkdir(parents=True)
-    assert any("train.branch_from=out/checkpoint-10" in note for note in imported("--output_dir out").notes)
+        state = {"global_step": step, "max_steps": 31, "num_train_epochs": 3}
+        Path(f"out/checkpoint-{step}/trainer_state.json").write_text(json.dumps(state))
+    Path("out/checkpoint-11").mkdir()  # which Trainer didn't finish
+    assert any("--resume_from_checkpoint out/checkpoint-10" in note for note in imported("--output_dir out").notes)
+    longer = recipe_for("--output_dir out --resume_from_checkpoint True --num_train_epochs 4").train
+    assert (longer.branch_from, longer.epochs) == ("out/checkpoint-10", 4)
     recipe = recipe_for("--output_dir out --resume_from_checkpoint out/checkpoint-9")
-    assert (recipe.run_dir, recipe.train.branch_from) == ("out-pipeline", "out/checkpoint-9")
+    assert (recipe.run_dir, recipe.train.branch_from, recipe.train.steps) == ("out-pipeline", "out/checkpoint-9", 31)
 
 
 @pytest.mark.parametrize(

@@ -78,8 +78,8 @@ def edit(path, **values):
 IDS_OF_ONE_BLOCK = [256, *b"the cat sat on a"]
 
 
-def train_with_trainer(kind, output_dir):
-    """Three steps of transformers' Trainer, at a constant learning rate of 0.01, all on the same block of bytes."""
+def train_with_trainer(kind, output_dir, schedule="constant"):
+    """Three steps of transformers' Trainer, at a learning rate of 0.01, all on the same block of bytes."""
     torch.manual_seed(0)
     own = {
         "gpt2": dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0),
@@ -88,7 +88,7 @@ def train_with_trainer(kind, output_dir):
     }
     ids = {"vocab_size": 257, "bos_token_id": 256, "eos_token_id": 256}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SHAPE | ids | own[kind]))
-    settings = {"learning_rate": 1e-2, "lr_scheduler_type": "constant", "weight_decay": 0.3, "adam_epsilon": 1e-5}
+    settings = {"learning_rate": 1e-2, "lr_scheduler_type": schedule, "weight_decay": 0.3, "adam_epsilon": 1e-5}
     arguments = TrainingArguments(output_dir, max_steps=3, save_steps=2, use_cpu=True, disable_tqdm=True, **settings)
     rows = [{"input_ids": IDS_OF_ONE_BLOCK, "labels": IDS_OF_ONE_BLOCK}]
     Trainer(model, arguments, default_data_collator, rows, processing_class=load_tokenizer("bytes").pretrained).train()

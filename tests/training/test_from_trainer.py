@@ -57,6 +57,15 @@ def test_the_next_update_is_trainers(kind, outputs, capsys):
     assert "place in the data is unknown" in said and "warning" not in said
 
 
+def test_so_it_is_on_a_cosine_with_the_override_that_the_launch_gives(capsys):
+    train_with_trainer("gpt2", "cosine", schedule="cosine")
+    recipe = "train.branch_from=cosine/checkpoint-2", *AS_TRAINER, "optimizer={schedule: cosine, min_lr_fraction: 0}"
+    train_here(*recipe, "run_dir=ahead")
+    assert "differ from Trainer's: optimizer.schedule_lags=true" in capsys.readouterr().err
+    train_here(*recipe, "optimizer.schedule_lags=true")
+    assert_same_weights("run/model", "cosine/checkpoint-3")
+
+
 def test_a_branch_reads_from_the_beginning_resumes_without_trainers_files_and_can_be_branched_from(capsys):
     branch = "train={branch_from: out/checkpoint-2, steps: 6}", "eval.samples=0", "checkpoint.keep_steps=[4]"
     train_here(*branch, "run_dir=unbroken")

@@ -134,6 +134,8 @@ class OptimizerSettings(Settings):
     """The final learning rate, as a fraction of the peak. By default, 0.1 for `cosine` and 0 for the others."""
     schedule_tokens: Count | None = None
     """The schedule's length in tokens, by default the run's. After it, the learning rate keeps its final value."""
+    schedule_lags: bool | None = None
+    """Take each learning rate one step later, as Trainer does. By default, only `linear` does."""
     branch_ramp_steps: CountOrZero = 0
     """The number of steps over which a branch moves from its parent's learning rate to its own schedule."""
 
