@@ -159,6 +159,9 @@ def generate(
     top_p: Annotated[float, typer.Option(help="Choose among the likeliest tokens that add up to this.")] = 1.0,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable. By default a fresh one.")] = None,
     start_token: Annotated[bool, typer.Option("--start-token", help="The prompt begins a document.")] = False,
+    parse_special_tokens: Annotated[
+        bool, typer.Option("--parse-special-tokens", help="One that the prompt spells is that token.")
+    ] = False,
     chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt. Without one, hold a conversation.")] = False,
     tools: Annotated[Path | None, typer.Option(metavar="FILE", help="With --chat: a JSON list of tools.")] = None,
     as_json: AsJson = False,
@@ -182,6 +185,7 @@ def generate(
             top_p=top_p,
             seed=seed,
             start_token=start_token,
+            parse_special_tokens=parse_special_tokens,
             chat=chat,
             tools=schemas,
             on_text=None if as_json else _printer("" if chat else prompt),

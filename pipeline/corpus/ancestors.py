@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from pipeline.corpus.groups import of_groups_seen
 from pipeline.corpus.near_copies import Copies
 from pipeline.corpus.records import Trained, Validated
 from pipeline.corpus.screening import ScannedText, Screener
@@ -67,12 +68,13 @@ class Ancestors:
             return list(candidates)
         readable = [*(rounds for rounds in self._rounds if rounds), *own()]
         seen = iter(self._seen_in(readable, [each.whole for each in unknown]))
-        return [
-            replace(each, left_out=ranges.union(next(seen), self._not_vouched_for(each)))
-            if each.left_out is None
-            else each
-            for each in candidates
-        ]
+        trained = [stream for rounds in readable for stream in rounds]
+
+        def settled(candidate: WantedSet) -> WantedSet:
+            lost = ranges.union(next(seen), self._not_vouched_for(candidate))
+            return replace(candidate, left_out=ranges.union(lost, of_groups_seen(candidate.whole, lost, trained)))
+
+        return [settled(each) if each.left_out is None else each for each in candidates]
 
     def what_is_left(self, candidate: WantedSet) -> TokenStream | None:
         whole, left_out = candidate.whole, candidate.left_out

@@ -4,12 +4,15 @@ from fractions import Fraction
 
 import numpy as np
 
+from pipeline.corpus.groups import chosen_groups
 from pipeline.corpus.selections import of_documents, sample_of, selection_of
+from pipeline.corpus.sorting import distinct, is_among
 from pipeline.corpus.source_text import Round, SourceText
+from pipeline.errors import UserError
 from pipeline.listing.sizes import BYTES_PER_TOKEN
 from pipeline.store import ranges
 from pipeline.store.cache import key_of
-from pipeline.store.documents import conversation_starts, documents_of, offsets_of
+from pipeline.store.documents import NO_GROUP, conversation_starts, documents_of, offsets_of
 from pipeline.store.stream import Joined, Selection, TokenStream
 from pipeline.store.tokens import Tokens
 from pipeline.tokenization.tokenizer import Tokenizer
@@ -24,15 +27,19 @@ _MOST_BYTES_OF_A_TOKEN = 8  # on average
 
 
 def held_out_part(text: SourceText, share: float) -> TokenStream:
-    """That share of the source, all taken from its first round. Its notes say whether it is `by_position`."""
+    """That share of the source, all taken from its first round. Its notes say how it was chosen."""
     first, facts = text.round(0), text.facts
     if facts.first_round_bytes:
         wanted_bytes = min(share * facts.size_bytes, MOST_TOKENS * BYTES_PER_TOKEN)
-        share = min(wanted_bytes / facts.first_round_bytes, max(share, _MOST_OF_A_FIRST_ROUND))
+        # Training loses a group in every round, so the first can't give more than its own share of them.
+        most = share if text.source.group_by else max(share, _MOST_OF_A_FIRST_ROUND)
+        share = min(wanted_bytes / facts.first_round_bytes, most)
     elif text.source.token_count:
         share *= min(1.0, facts.size_bytes / facts.listed_bytes)
     name = f"held-out-{key_of([first.stream.path.name, share])}"
     is_limited = bool(facts.first_round_bytes) and not text.for_tokenizer  # which must stay clear of all that may be
+    if text.source.group_by:
+        return text.stored(f"{name}-groups", lambda: _held_out_groups(text, share, is_limited))
     return text.stored(name, lambda: _held_out(first, share, is_limited, text.tokenizer))
 
 
@@ -73,12 +80,40 @@ def _held_out(first: Round, share: float, is_limited: bool, tokenizer: Tokenizer
             max(start, len(base) - MOST_TOKENS) if is_limited and not base.is_masked else start, len(base)
         )
     else:
-        rows = np.flatnonzero(is_held)
-        if is_limited:
-            rows = rows[np.argsort(documents["hash_high"][rows], kind="stable")]
-            rows = rows[: max(1, offsets_of(documents[rows])[1:].searchsorted(MOST_TOKENS, side="right"))]
-        kept = of_documents(documents, rows)
+        kept = of_documents(documents, _within_limit(documents, is_held, is_limited))
     return selection_of(base, documents, kept, tokenizer, {"by_position": by_position})
+
+
+def _held_out_groups(text: SourceText, share: float, is_limited: bool) -> Selection:
+    """Groups are measured in documents, or in conversations, which no tokenizer changes."""
+    first = text.round(0)
+    documents = first.documents()
+    of_each = documents["group"][conversation_starts(documents)]
+    groups, sizes = np.unique(of_each[of_each != NO_GROUP], return_counts=True)
+    if len(groups) < 2:
+        hint = " A folder is the first below the glob's fixed part." if text.source.group_by == "folder" else ""
+        raise UserError(
+            f"The source {text.name} has {'only one group' if len(groups) else 'no group'} by `group_by: "
+            f"{text.source.group_by}`, and it takes two to hold one out.{hint} Group by something else, leave group_by "
+            "out, or list other text under data.validation."
+        )
+    wanted = max(share * len(of_each), min(_FEWEST_EXPECTED_DOCUMENTS, len(of_each) / 4))
+    rows = _within_limit(documents, is_among(documents["group"], chosen_groups(groups, sizes, wanted)), is_limited)
+    counts = {
+        "groups": len(groups),
+        "held_out_groups": len(distinct(documents["group"][rows])),
+        "without_group": int((of_each == NO_GROUP).sum()),
+    }
+    notes = {"by_position": False, "grouping": counts}
+    return selection_of(first.stream.base, documents, of_documents(documents, rows), text.tokenizer, notes)
+
+
+def _within_limit(documents: np.ndarray, is_held: np.ndarray, is_limited: bool) -> np.ndarray:
+    rows = np.flatnonzero(is_held)
+    if not is_limited:
+        return rows
+    rows = rows[np.argsort(documents["hash_high"][rows], kind="stable")]
+    return rows[: max(1, offsets_of(documents[rows])[1:].searchsorted(MOST_TOKENS, side="right"))]
 
 
 def _cut(tokens: Tokens, documents: np.ndarray, share: float, tokenizer: Tokenizer) -> int:

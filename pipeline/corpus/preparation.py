@@ -34,6 +34,7 @@ _KINDS_LEFT_OUT = {
     "contaminated": "contaminated",
     "broken": "broken",
     "skipped": "not to be learned",
+    "of_held_out_groups": "of a held-out group",
 }
 _FATES = {"broken": "broken", "skipped": "skipped", "cut": "cut short"}
 
@@ -156,6 +157,7 @@ class Preparation:
             return None
         held_out = holdout.held_out_part(text, self._share)
         is_by_text = not held_out.notes["by_position"] and text.source.format not in ("tokens", "chat")
+        is_by_text &= not text.source.group_by and text.source.reads_text
         hash_share = self._share if is_by_text and text.facts.first_round_bytes is None else 0.0
         return WantedSet(text.name, held_out, hash_share) if len(held_out) else None
 
@@ -208,7 +210,8 @@ class Preparation:
 
     def _rules(self, text: SourceText) -> str:
         benchmarks = list(map(decisive_settings, self.benchmarks.sources))
-        return key_of([float(self._share), self._data.dedup, benchmarks, text.source.token_count])
+        settings = [float(self._share), self._data.dedup, benchmarks, text.source.token_count]
+        return key_of([*settings, text.source.group_by] if text.source.group_by else settings)
 
     def _settled_rounds(self, sources: Sequence[_Source]) -> list[list[TokenStream]]:
         frozen = [source.rounds for source in sources if source.rounds and source.rounds.frozen]
@@ -267,11 +270,13 @@ class Preparation:
 
     def _outcome(self, source: _Source) -> Outcome:
         assert source.text
-        by_position = bool(source.candidate and source.candidate.whole.notes.get("by_position"))
+        notes = source.candidate.whole.notes if source.candidate else {}
         left_out: dict[str, Any] = Counter()
         for record in source.rounds.records if source.rounds else ():
             left_out.update(record.left_out)
-        return replace(source.text.outcome(), by_position=by_position, **left_out)
+        return replace(
+            source.text.outcome(), by_position=notes.get("by_position", False), **notes.get("grouping", {}), **left_out
+        )
 
     def _report(self, source: _Source) -> None:
         if source.text is None:
@@ -289,6 +294,13 @@ class Preparation:
             say(
                 f"{source.name}: too few documents would be held out by their hash, so the split is by position: its "
                 "end is held out."
+            )
+        if outcome.groups:
+            where = " of its first round" if source.text.facts.first_round_bytes else ""
+            others = f" Documents that have none, and are trained on: {outcome.without_group:,}."
+            say(
+                f"{source.name}: held out {outcome.held_out_groups:,} of the {outcome.groups:,} groups{where}, by "
+                f"{source.text.source.group_by}.{others if outcome.without_group else ''}"
             )
         if source.rounds:
             source.rounds.say_what_was_copied()

@@ -136,6 +136,13 @@ class Outcome:
     store: str
     by_position: bool = False
     """There were too few documents to hold some out by their hash."""
+    groups: int = 0
+    """With `group_by`, those of its first round. This and the next two are 0 if it holds out no share."""
+    held_out_groups: int = 0
+    without_group: int = 0
+    """Documents of its first round that have no value to be grouped by."""
+    of_held_out_groups: int = 0
+    """Documents that were left out, since a validation set has others of their group."""
     held_out_copies: int = 0
     """Documents that were left out, in whole or in part, as copies of held-out text."""
     empty: int = 0
@@ -155,7 +162,7 @@ class Outcome:
 
     @property
     def left_out(self) -> dict[str, int]:
-        names = ("empty", "broken", "skipped", "duplicates", "contaminated", "held_out_copies")
+        names = ("empty", "broken", "skipped", "duplicates", "contaminated", "held_out_copies", "of_held_out_groups")
         return {name: getattr(self, name) for name in names}
 
 

@@ -144,7 +144,8 @@ class SourceText:
         """Of reading its files. Counts are those of the rounds that this launch has read."""
         if self.entry.input is None:
             assert self.entry.recorded
-            return replace(self.entry.recorded.outcome, duplicates=0, contaminated=0, held_out_copies=0)
+            recorded = self.entry.recorded.outcome
+            return replace(recorded, duplicates=0, contaminated=0, held_out_copies=0, of_held_out_groups=0)
         receipts = [each for index in sorted(self._rounds) for each in self._rounds[index].receipts]
         findings, reasons = findings_in(receipts), list(reasons_in(receipts).described())
         for fate in ("broken", "cut"):
@@ -160,9 +161,17 @@ class SourceText:
             skipped=sum(each.rows for each in reasons if each.fate == "skipped"),
             reasons=reasons,
             lost_bytes=findings["lost"].size,
-            warnings=findings.warnings(self.source),
+            warnings=findings.warnings(self.source) + self._template_warnings(),
             reading=READING,
         )
+
+    def _template_warnings(self) -> list[str]:
+        templating = self._tokenizing.templating
+        return [
+            f"the template spells {token}, which the tokenizer has no token for, so it is ordinary text. A trained "
+            "tokenizer gets one from data.tokenizer.special_tokens."
+            for token in (templating.unknown_tokens if templating else ())
+        ]
 
     def check_lengths(self, index: int, block_size: int) -> None:
         """For the longest block that a conversation could be in. One of which no answer fits is a broken row."""
@@ -216,7 +225,7 @@ class SourceText:
     def _tokenizer_key(self) -> str:
         tokenizer = self.tokenizer
         template = [tokenizer.chat_templates, tokenizer.config.get("chat_date")]
-        return key_of([tokenizer.digest, template if self.source.format == "chat" else None])
+        return key_of([tokenizer.digest, template if self.source.format == "chat" else self.source.template])
 
     @cached_property
     def _first_receipts(self) -> tuple[list[PartReceipt], int]:

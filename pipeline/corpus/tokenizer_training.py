@@ -37,9 +37,8 @@ def train_on(data: DataSettings, entries: Sequence[Entry], workspace: Workspace)
     with tempfile.TemporaryDirectory(prefix=".bytes-", dir=workspace.folder) as folder:
         scratch = Workspace(Cache(folder), key_of("tokenizer"), "tokenizer")
         with scratch.opened(), stderr.capture():
-            corpus = Preparation(
-                unfiltered, Context(), None, texts, bytes_tokenizer(), scratch, for_tokenizer=True
-            ).corpus
+            unmerged = _bytes_for(data, wanted, texts)
+            corpus = Preparation(unfiltered, Context(), None, texts, unmerged, scratch, for_tokenizer=True).corpus
             bytes_each = max(1, wanted.sample_bytes // len(corpus.trained))
             sources = [_first_rounds(rounds, bytes_each) for rounds in corpus.trained.values()]
         sample = (text for streams in sources for text in _sample(streams, bytes_each))
@@ -47,6 +46,14 @@ def train_on(data: DataSettings, entries: Sequence[Entry], workspace: Workspace)
     if tokenizer.vocab_size < wanted.train:
         say(f"The text is too short to fill the vocabulary, which has only {tokenizer.vocab_size:,} entries.")
     return tokenizer
+
+
+def _bytes_for(data: DataSettings, wanted: TrainedTokenizer, entries: Sequence[Entry]) -> Tokenizer:
+    """With the special tokens, if a template may spell them. No merges should be spent on their letters."""
+    if not any(entry.wanted.source.template for entry in entries):
+        return bytes_tokenizer()
+    unmerged = bytes_tokenizer().with_special_tokens(wanted.special_tokens)
+    return unmerged.configured(chat_template=data.chat_template, fim=data.has_fim)
 
 
 def _with_weight(entry: Entry) -> Entry:
@@ -68,6 +75,6 @@ def _sample(streams: Sequence[TokenStream], wanted_bytes: int) -> Iterator[str]:
     for stream in streams:
         for start in range(0, len(stream), step):
             ids = stream.read(start, min(len(stream), start + length))
-            # No UTF-8 has the byte 255, so it can stand for the start token.
+            # No UTF-8 has the byte 255, so it can stand for any special token.
             documents = ids.clip(max=255).astype("u1").tobytes().split(b"\xff")
             yield from (document.decode(errors="ignore") for document in documents if document)

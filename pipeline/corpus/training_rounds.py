@@ -6,15 +6,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+import xxhash
 
 from pipeline.corpus.benchmarks import Benchmarks
 from pipeline.corpus.duplicates import HASHES, find_duplicates
+from pipeline.corpus.groups import NO_GROUPS, documents_in, groups_in
 from pipeline.corpus.packing import Packer
 from pipeline.corpus.prepared import Rounds
 from pipeline.corpus.records import RoundRecord, SourceRecord
 from pipeline.corpus.screening import ScannedText, Screener
 from pipeline.corpus.selections import of_documents, sample_of, selection_of
-from pipeline.corpus.sorting import distinct
+from pipeline.corpus.sorting import distinct, is_among
 from pipeline.corpus.source_text import SourceText, whole_stream
 from pipeline.errors import UserError
 from pipeline.store import ranges
@@ -75,6 +77,7 @@ class TrainingRounds(Rounds):
         self._packer = packer
         self.records: list[RoundRecord] = list(frozen.rounds) if frozen else []
         self._selections: dict[int, TokenStream] = {}
+        self._groups_by_sets: dict[str, np.ndarray] = {}
 
     def selection(self, index: int) -> TokenStream:
         if index not in self._selections:
@@ -190,8 +193,25 @@ class TrainingRounds(Rounds):
         screener = self._filters.screener(sets)
         earlier = [rounds.selection(number) for rounds, number in before] if self._filters.dedup else None
         displacing = None if earlier is None else [each.path.name for each in earlier]
-        key = key_of([self._candidates_key(index), self._candidates_key(0), screener.key, displacing])
+        deciding = [self._candidates_key(index), self._candidates_key(0), screener.key, displacing]
+        groups = self._held_out_groups(screener)
+        key = key_of([*deciding, xxhash.xxh3_64_hexdigest(groups.data)] if len(groups) else deciding)
         return self.text.stored(f"train-{key}", lambda: self._filtered(index, key, screener, earlier))
+
+    def _held_out_groups(self, screener: Screener) -> np.ndarray:
+        """Those of all the validation sets, since another source or an earlier run may have the same groups."""
+        if not self.text.source.group_by:
+            return NO_GROUPS
+        if screener.key not in self._groups_by_sets:
+            self._groups_by_sets[screener.key] = groups_in(filter(None, [self._held_out, *screener.sets]))
+        return self._groups_by_sets[screener.key]
+
+    @cached_property
+    def _held_out_hashes(self) -> np.ndarray:
+        """Screening compares words, and a template may put a short text among many that differ."""
+        if not (self.text.source.template and self._held_out) or self._held_out.notes["by_position"]:
+            return np.empty(0, np.uint64)
+        return documents_in(self._held_out)["hash_high"]
 
     def _candidates_key(self, index: int) -> str:
         held_out = self._held_out.path.name if self._held_out and index == 0 else None
@@ -212,17 +232,21 @@ class TrainingRounds(Rounds):
         documents, kept, text = self._candidates(index)
         offsets, taken_tokens = offsets_of(documents), ranges.total(kept)
         is_candidate = ranges.contains(kept, offsets[:-1])
+        is_of_held_out_group = is_candidate & is_among(documents["group"], self._held_out_groups(screener))
+        is_candidate &= ~is_of_held_out_group
 
         screened = screener.screen(text, text if index == 0 else self._candidates(0)[2], f"{name}, screening")
         is_contaminated, is_duplicate = np.zeros((2, len(documents)), bool)
         is_contaminated[offsets.searchsorted(screened.contaminated, side="right") - 1] = True
+        is_contaminated &= ~is_of_held_out_group
         files = {}
         if earlier is not None:
             rows, label = np.flatnonzero(is_candidate), f"{name}, duplicates"
             duplicates, files[HASHES] = find_duplicates(documents, rows, earlier, workspace, key, label)
             is_duplicate[duplicates] = True
-        kept = ranges.without(kept, of_documents(documents, is_contaminated | is_duplicate))
-        clean = ranges.without(kept, screened.copies.in_training)
+        kept = ranges.without(kept, of_documents(documents, is_contaminated | is_duplicate | is_of_held_out_group))
+        same_texts = of_documents(documents, is_among(documents["hash_high"], self._held_out_hashes))
+        clean = ranges.without(kept, ranges.union(screened.copies.in_training, same_texts))
         copied_starts, _ = ranges.cut_at(ranges.without(kept, clean), offsets)
 
         copied_sets = (
@@ -233,6 +257,7 @@ class TrainingRounds(Rounds):
             "left_out": {
                 "contaminated": int(is_contaminated.sum()),
                 "duplicates": int((is_duplicate & ~is_contaminated).sum()),
+                "of_held_out_groups": int(is_of_held_out_group.sum()),
                 "held_out_copies": len(distinct(offsets.searchsorted(copied_starts, side="right"))),
             },
             "mostly_boilerplate": screened.mostly_boilerplate,
@@ -252,8 +277,9 @@ class TrainingRounds(Rounds):
         notes = [selection.notes for selection in self._selections.values()]
         if copies := sum(each["left_out"]["held_out_copies"] for each in notes):
             copied = self._copied_by_set(notes)
+            other = self.text.name if len(self._held_out_hashes) else "an earlier set"
             say(
-                f"{self.text.name}: left out of training, since {', '.join(copied) or 'an earlier set'} validates on "
+                f"{self.text.name}: left out of training, since {', '.join(copied) or other} validates on "
                 f"it: {copies:,} {'documents or passages' if copies > 1 else 'document or passage'}, with "
                 f"{sum(each['copied_tokens'] for each in notes):,} tokens. Held-out documents that had a copy or a "
                 f"near-copy there: {sum(copied.values()):,}."
@@ -282,11 +308,13 @@ class TrainingRounds(Rounds):
             remedy = (
                 "Divide it into smaller documents with split_on, or keep the tasks' text with data.decontaminate=[]."
             )
+        elif left_out.get("of_held_out_groups"):
+            remedy = "A validation set has text of each of its groups. Add other groups, or leave group_by out."
         elif left_out["duplicates"]:
             remedy = "An earlier source has them all. Remove one of the two, or set data.dedup=false."
         else:
             remedy = "All of it is held out. Add text, or set data.validation=0."
-        found = ", ".join(f"{number:,} {kind}" for kind, number in left_out.items() if number)
+        found = ", ".join(f"{number:,} {kind.replace('_', ' ')}" for kind, number in left_out.items() if number)
         return UserError(f"The source {name} has no documents to use{f' ({found})' if found else ''}. {remedy}")
 
 

@@ -23,8 +23,9 @@ class Gap:
     end_ids: list[int]
 
     @classmethod
-    def between(cls, prefix: str, suffix: str, loaded: LoadedModel, start_token: bool) -> Self:
-        tokenizer, markers = loaded.tokenizer, loaded.tokenizer.fim_markers
+    def between(cls, prefix: str, suffix: str, loaded: LoadedModel, tokenizer: Tokenizer, start_token: bool) -> Self:
+        """`tokenizer` is the model's, and may parse special tokens."""
+        markers = tokenizer.fim_markers
         if markers is None:
             raise UserError(
                 f"{loaded.description} has no markers for fill-in-the-middle. Leave out --suffix, or train it on a "

@@ -21,6 +21,7 @@ from pipeline.evaluation.predictor import Predictor
 from pipeline.model.end_tokens import as_ids
 from pipeline.model.loading import LoadedModel
 from pipeline.terminal.console import say
+from pipeline.tokenization.tokenizer import Tokenizer
 
 Writer = Callable[[list[int]], Iterator[int]]
 """From a prompt to the tokens that follow it, for ever."""
@@ -81,6 +82,7 @@ def generate(
     top_p: float = 1.0,
     seed: int | None = None,
     start_token: bool = False,
+    parse_special_tokens: bool = False,
     chat: bool = False,
     tools: Sequence[Mapping[str, Any]] | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -92,6 +94,7 @@ def generate(
     With `chat`, the prompt is a user's message, or a list of messages with a `role` and `content`, and the model
     answers. `tools` and `chat_template_kwargs` go to its template.
     `temperature` 0 is greedy. `start_token` presents the prompt as the beginning of a document.
+    With `parse_special_tokens`, one that the prompt or the suffix spells is that token, as in a source's template.
     `on_text` is given the continuation as it is written, in whole characters. torch's random state is left alone.
     """
     check_counts(max_new_tokens=max_new_tokens, top_k=top_k)
@@ -103,18 +106,24 @@ def generate(
         raise UserError("--suffix fills a gap in a document, and --chat answers a message. Choose one.")
     if not is_chat and (tools or chat_template_kwargs):
         raise UserError("--tools and chat_template_kwargs are for a chat template. Add --chat, or leave them out.")
+    if is_chat and parse_special_tokens:
+        raise UserError("--parse-special-tokens is for a plain prompt, and with --chat the template writes them.")
     if "" in stops:
         raise UserError("--stop is empty, which would stop before the first token. Give the text to stop at.")
     sampler = TokenSampler(temperature, top_k, top_p)
     seed = secrets.randbits(32) if seed is None else seed
     loaded = load(model)
     tokenizer, end_ids = loaded.tokenizer, as_ids(loaded.model.generation_config.eos_token_id)
+    if parse_special_tokens:
+        tokenizer = tokenizer.parsing_special_tokens
+    elif isinstance(prompt, str) and not chat:
+        _point_out_special_tokens(prompt + (suffix or ""), tokenizer)
     write_after = _writer(loaded, sampler, seed)
     if chat or not isinstance(prompt, str):
         prompt_ids, end_ids = chats.prompt_ids(loaded, conversation), end_ids + tokenizer.stop_ids
         tokens = write_after(prompt_ids)
     elif suffix is not None:
-        gap = Gap.between(prompt, suffix, loaded, start_token)
+        gap = Gap.between(prompt, suffix, loaded, tokenizer, start_token)
         prompt_ids, end_ids = gap.prefix, end_ids + gap.end_ids
         tokens = _middle(gap, write_after, context_size(loaded), max_new_tokens)
     else:
@@ -151,6 +160,12 @@ def sample_each(model: Model, prompts: Sequence[str], *, seed: int = 0, **option
     """
     loaded, seeds = load(model), random.Random(seed)
     return [generate(loaded, prompt, seed=seeds.getrandbits(32), **options) for prompt in prompts]
+
+
+def _point_out_special_tokens(text: str, tokenizer: Tokenizer) -> None:
+    spelled = [token for token in tokenizer.special_tokens if len(token) > 2 and token in text]
+    if spelled and not tokenizer.parses_special_tokens:
+        say(f"note: {spelled[0]} is read as ordinary text. To make it that token, add --parse-special-tokens.")
 
 
 def _writer(loaded: LoadedModel, sampler: TokenSampler, seed: int) -> Writer:

@@ -1,6 +1,7 @@
 """Files of token ids, as documents to score."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from pipeline.errors import UserError
 from pipeline.ingest import ready_ids
 from pipeline.ingest.documents import list_source
 from pipeline.ingest.readers import BrokenRow, Span, SpanReader
-from pipeline.ingest.readers.rows import LabelledIds
+from pipeline.ingest.readers.rows import IdRows, LabelledIds
 from pipeline.listing.files import InputFile
 from pipeline.recipe import Source
 from pipeline.terminal.console import say
@@ -18,7 +19,7 @@ from pipeline.tokenization.tokenizer import Tokenizer
 
 
 class StoredIds(NamedTuple):
-    """A whole binary file, or one row of a column."""
+    """A row of a column, or a whole stream: a binary file, or rows that were packed to one length."""
 
     location: str
     ids: np.ndarray
@@ -48,14 +49,14 @@ def read_ids(source: Source) -> Iterator[StoredIds]:
     for warning in listing.passed_over:
         say(f"warning: {warning}")
     for file in listing.files:
-        rows = _rows(file, source)
-        if file.format == "tokens":  # whose reader gives it a block at a time
-            blocks = list(rows)
-            rows = iter([np.concatenate(blocks)] if blocks else [])
-        yield from (StoredIds(file.location, ids) for ids in rows if len(ids))
+        for is_stream, rows in groupby(_rows(file, source), lambda row: row.is_packed):
+            if is_stream:
+                yield StoredIds(file.location, np.concatenate([row.ids for row in rows]))
+            else:
+                yield from (StoredIds(file.location, ids) for row in rows for ids in row.each())
 
 
-def _rows(file: InputFile, source: Source) -> Iterator[np.ndarray]:
+def _rows(file: InputFile, source: Source) -> Iterator[IdRows]:
     for row in SpanReader(Span.whole(file), source).rows():
         if isinstance(row, BrokenRow) and not source.skip_bad_rows:
             raise row.error()
@@ -65,6 +66,8 @@ def _rows(file: InputFile, source: Source) -> Iterator[np.ndarray]:
                     f"{file.location} has tokens without labels, and `eval` scores every token of a file. To score "
                     "only the labelled ones, list it in a recipe's eval.sets."
                 )
-            yield row.ids
-        elif isinstance(row, np.ndarray):
+            yield IdRows(row.ids, [len(row.ids)])
+        elif isinstance(row, np.ndarray):  # a block of a binary file
+            yield IdRows(row, [len(row)], is_packed=True)
+        elif isinstance(row, IdRows) and len(row.ids):
             yield row

@@ -1,7 +1,7 @@
 """From a part's rows to tokens, a batch at a time."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -18,8 +18,9 @@ from pipeline.ingest.format_detection import Findings
 from pipeline.ingest.part_rows import PartRows, PlacedRow
 from pipeline.ingest.parts import Part
 from pipeline.ingest.readers import BrokenRow
-from pipeline.ingest.readers.rows import Conversation, LabelledIds
+from pipeline.ingest.readers.rows import Conversation, DescribedRow, LabelledIds
 from pipeline.ingest.reasons import Reasons
+from pipeline.ingest.templating import Templating
 from pipeline.recipe.schema import Source
 from pipeline.store import marks
 from pipeline.store.documents import DOCUMENT, set_hashes
@@ -29,6 +30,7 @@ from pipeline.tokenization.tokenizer import Tokenizer
 
 _BATCH_ROWS, _BATCH_BYTES = 2**13, 2**21
 _MOST_COPIERS = 4
+_BYTES_OF_AN_ID = 4  # as text
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Reading:
     coverage: Coverage
     chat_rules: ChatRules
     engine: Engine
+    templating: Templating | None
+
+    @property
+    def encoding_tokenizer(self) -> Tokenizer:
+        return self.templating.tokenizer if self.templating else self.tokenizer
 
     @property
     def dtype(self) -> np.dtype:
@@ -70,6 +77,8 @@ class _Usable:
     rows: list[Any] = field(default_factory=list)
     spans: list[int] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
+    described: list[DescribedRow] = field(default_factory=list)
+    """One for each, if the source has `template` or `group_by`."""
 
 
 def tokenized_batches(
@@ -118,6 +127,9 @@ def _take(
     row: Any
     try:
         for span, number, row in islice(rows, batch_rows):
+            described = row if isinstance(row, DescribedRow) else None
+            if described:
+                row = described.row
             if isinstance(row, Conversation):
                 number, row = row.number, _tokenized_conversation(row, reading, batch)
             elif isinstance(row, LabelledIds):
@@ -130,7 +142,10 @@ def _take(
                 usable.rows.append(row)
                 usable.spans.append(span)
                 usable.numbers.append(number)
-                size += len(row) if isinstance(row, bytes) else _size_of(row, batch_bytes)
+                size += len(row) if isinstance(row, bytes) else _size_of(row)
+                if described:
+                    usable.described.append(described)
+                    size += sum(len(value) for value in described.values.values() if value is not row)
             elif row is not None:
                 batch.empty += 1
             batch.rows += 1
@@ -142,9 +157,8 @@ def _take(
     return usable
 
 
-def _size_of(row: TokenizedExample | np.ndarray, batch_bytes: int) -> int:
-    """A block of ids ends its batch."""
-    return batch_bytes if isinstance(row, np.ndarray) else sum(each.nbytes for each in row.sequences)
+def _size_of(row: TokenizedExample | np.ndarray) -> int:
+    return _BYTES_OF_AN_ID * len(row) if isinstance(row, np.ndarray) else sum(each.nbytes for each in row.sequences)
 
 
 def _tokenized_conversation(
@@ -171,30 +185,39 @@ def _finish(batch: TokenizedBatch, usable: _Usable, reading: Reading, encoder: E
     rows = usable.rows
     if not rows:
         return batch
-    spans, numbers = np.array(usable.spans), np.array(usable.numbers)
+    counts: list[int] | int = 1  # of each row's documents
     if isinstance(rows[0], bytes):
-        _tokenize(batch, rows, reading, encoder)
-    elif isinstance(rows[0], np.ndarray):  # A block of ids ends its batch.
-        _take_ids(batch, rows[0], reading.tokenizer)
+        _tokenize(batch, rows, [each.values for each in usable.described], reading, encoder)
+    elif all(isinstance(row, np.ndarray) for row in rows):
+        counts = _take_ids(batch, rows, reading.tokenizer)
     else:
-        if isinstance(ids := rows[-1], np.ndarray):  # Some of the source's rows have no labels.
-            start_id = reading.tokenizer.start_id
-            documents = np.split(ids, ready_ids.document_starts(ids, reading.tokenizer)[1:])
-            rows[-1:] = [TokenizedExample([marks.marked(each, start_id)], each.tobytes(), False) for each in documents]
-        _take_examples(batch, rows, reading.tokenizer)
-        counts = [len(example.sequences) for example in rows[: len(spans)]]
-        spans, numbers = np.repeat(spans, counts), np.repeat(numbers, counts)
-    for column, values in (("span", spans), ("row", numbers)):  # The last row may be many documents.
-        batch.documents[column][: len(values)], batch.documents[column][len(values) :] = values, values[-1]
+        examples = [_as_examples(row, reading.tokenizer) for row in rows]
+        _take_examples(batch, [example for of_row in examples for example in of_row], reading.tokenizer)
+        counts = [sum(len(example.sequences) for example in of_row) for of_row in examples]
+    batch.documents["span"], batch.documents["row"] = np.repeat(usable.spans, counts), np.repeat(usable.numbers, counts)
+    if usable.described:
+        batch.documents["group"] = np.repeat(np.array([each.group for each in usable.described], np.uint64), counts)
     return batch
 
 
-def _tokenize(batch: TokenizedBatch, texts: list[bytes], reading: Reading, encoder: Encoder) -> None:
-    tokenizer, encoded = reading.tokenizer, encoder.encode(texts)
+def _as_examples(row: TokenizedExample | np.ndarray, tokenizer: Tokenizer) -> list[TokenizedExample]:
+    """Some of a source's rows of ids may have no labels."""
+    if isinstance(row, TokenizedExample):
+        return [row]
+    documents = np.split(row, ready_ids.document_starts(row, tokenizer)[1:])
+    return [TokenizedExample([marks.marked(each, tokenizer.start_id)], each.tobytes(), False) for each in documents]
+
+
+def _tokenize(
+    batch: TokenizedBatch, rows: list[bytes], values: list[Mapping[str, bytes]], reading: Reading, encoder: Encoder
+) -> None:
+    """What is hashed is the row, so that the same text under two paths is still a duplicate."""
+    tokenizer, templating = reading.tokenizer, reading.templating
+    texts, encoded = templating.encode(values, encoder) if templating else (rows, encoder.encode(rows))
     start = np.array([tokenizer.start_id], reading.dtype)
     ends = [] if tokenizer.end_id is None else [np.array([tokenizer.end_id], reading.dtype)]
-    batch.documents = np.empty(len(texts), DOCUMENT)
-    set_hashes(batch.documents, texts)
+    batch.documents = np.zeros(len(texts), DOCUMENT)
+    set_hashes(batch.documents, rows)
     batch.documents["tokens"] = batch.documents["labelled"] = lengths = [1 + len(ids) + len(ends) for ids in encoded]
     # At least 1, so that bits per byte is defined however much is lost.
     batch.documents["text_bytes"] = np.maximum(1, reading.coverage.examine(texts, encoded, batch.findings))
@@ -208,7 +231,7 @@ def _tokenize(batch: TokenizedBatch, texts: list[bytes], reading: Reading, encod
 def _take_examples(batch: TokenizedBatch, examples: list[TokenizedExample], tokenizer: Tokenizer) -> None:
     batch.marked, batch.masked = True, any(each.masked for each in examples)
     sequences = [sequence for each in examples for sequence in each.sequences]
-    batch.tokens, batch.documents = np.concatenate(sequences), np.empty(len(sequences), DOCUMENT)
+    batch.tokens, batch.documents = np.concatenate(sequences), np.zeros(len(sequences), DOCUMENT)
     set_hashes(batch.documents, [each.content for each in examples], [len(each.sequences) for each in examples])
     batch.documents["tokens"] = lengths = list(map(len, sequences))
     starts = np.cumsum(lengths) - lengths
@@ -217,11 +240,13 @@ def _take_examples(batch: TokenizedBatch, examples: list[TokenizedExample], toke
     batch.documents["text_bytes"] = np.maximum(1, np.add.reduceat(sizes, starts))
 
 
-def _take_ids(batch: TokenizedBatch, ids: np.ndarray, tokenizer: Tokenizer) -> None:
-    """With no text to hash, a document's ids decide whether it is held out or a duplicate."""
-    starts = ready_ids.document_starts(ids, tokenizer)
+def _take_ids(batch: TokenizedBatch, blocks: list[np.ndarray], tokenizer: Tokenizer) -> list[int]:
+    """Returns each block's number of documents. With no text to hash, ids decide what is held out or a duplicate."""
+    ids = np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
+    bounds = np.cumsum([0, *map(len, blocks)])
+    starts = ready_ids.document_starts(ids, tokenizer, bounds[:-1])
     batch.findings.note("tokens read", 0, len(ids))
-    batch.findings.note("start tokens", len(starts) - int(ids[0] != tokenizer.start_id))
+    batch.findings.note("start tokens", int((ids[starts] == tokenizer.start_id).sum()))
     batch.findings.note("repeated ids", 0, ready_ids.repeated(ids))
     batch.tokens, batch.documents = ids, np.zeros(len(starts), DOCUMENT)
     batch.documents["tokens"] = batch.documents["labelled"] = np.diff(starts, append=len(ids))
@@ -229,3 +254,4 @@ def _take_ids(batch: TokenizedBatch, ids: np.ndarray, tokenizer: Tokenizer) -> N
     batch.documents["text_bytes"] = np.add.reduceat(sizes, starts, dtype=sizes.dtype)
     view: Any = ids.data
     set_hashes(batch.documents, [view[start:stop] for start, stop in pairwise([*starts.tolist(), len(ids)])])
+    return np.diff(starts.searchsorted(bounds)).tolist()

@@ -7,11 +7,12 @@ from itertools import islice
 
 from pipeline.errors import UserError
 from pipeline.ingest.format_detection import Findings, refuse_whole_dataset
-from pipeline.ingest.hub import dataset_files
+from pipeline.ingest.hub import dataset_files, is_on_hub
 from pipeline.ingest.readers import BrokenRow, Conversation, ReadChat, Span, SpanReader, rows
 from pipeline.ingest.readers.conversations import read_conversation
 from pipeline.listing.files import ARCHIVES, FileListing, InputFile, list_files, selected
 from pipeline.listing.globs import Exclusions
+from pipeline.listing.relative_paths import with_relative_paths
 from pipeline.recipe.schema import Source
 from pipeline.terminal.console import say
 
@@ -47,6 +48,9 @@ def list_source(source: Source, in_dataset: Iterable[InputFile] | None = None) -
 def as_declared(files: Iterable[InputFile], source: Source) -> list[InputFile]:
     """The files in the source's format. One that is a single document past the limit is refused unread."""
     declared = [file if file.declared == source.format else replace(file, declared=source.format) for file in files]
+    if source.template or source.group_by:
+        dataset = f"hf://datasets/{source.hub}" if is_on_hub(source) else str(source.hub)
+        declared = with_relative_paths(declared, source.files or [dataset])
     for file in declared:
         if file.size > rows.MAX_DOCUMENT_BYTES and file.format == "text" and source.text_unit == "file":
             list(SpanReader(Span.whole(file), source, findings := Findings()).rows(only_screen=True))

@@ -19,6 +19,9 @@ from pipeline.recipe.schema import Source
 from pipeline.terminal.console import size
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+# Kinds of findings: where a template's {path} came from, and the rows of ids that were read as a stream.
+PATH_OF_ROW, PATH_OF_FILE = "path of a row", "path of a file"
+PACKED_ROWS, UNEVEN_ROWS = "packed rows", "uneven rows"
 
 _HEAD_BYTES = 4096
 _TEXT_FORMATS = ("text", "json", "jsonl", "csv")
@@ -213,6 +216,16 @@ class Findings:
             )
         if unused := self._unused():
             said.append(f"its rows have what is unused: {', '.join(unused)}.")
+        if self[PATH_OF_ROW].number and self[PATH_OF_FILE].number:
+            said.append(
+                f"the template's {{path}} is a column, which some rows of {self[PATH_OF_FILE].first} lack. They have "
+                "their file's path instead."
+            )
+        if 10 * (uneven := self[UNEVEN_ROWS]).number > self[PACKED_ROWS].number + 10 * files:
+            said.append(
+                f"the first rows of {uneven.first} have one length, so it is read as a stream that was packed. But "
+                f"{uneven.number:,} later rows have other lengths. If each row is a document, shuffle the rows."
+            )
         if source.separator and 0 < self["tokenized"].number <= self["text"].number == files:
             said.append(f"the separator {source.separator!r} divides none of the files. Check how it is spelled.")
         return said + self.check_dataset(source, self._files(), unseen_bytes=math.inf) + self.text_warnings()
@@ -234,8 +247,11 @@ class Findings:
             )
         if self["tokens read"].size and not self["start tokens"].number:
             said.append(
-                "none of the ids is the start token, so nothing divides the documents. Check that data.tokenizer and "
-                "data.start_token are those that made the ids."
+                "the rows have one length, so they are read as a stream that was packed, and no start token divides it "
+                "into documents. If each row is a document, begin it with that token."
+                if self[PACKED_ROWS].number
+                else "none of the ids is the start token, so nothing divides the documents. Check that data.tokenizer "
+                "and data.start_token are those that made the ids."
             )
         if 20 * (repeated := self["repeated ids"].size) > (read := self["tokens read"].size):
             said.append(f"{repeated / read:.0%} of the ids are in long runs of one id. Padding is trained on too.")

@@ -24,6 +24,8 @@ _READING_KEYS = {
     "dtype",
     "encoding",
     "exclude",
+    "group_by",
+    "template",
 }
 
 
@@ -60,7 +62,7 @@ class Input:
     @cached_property
     def key(self) -> str:
         """Changes with any edit to a file, with `reading`, and with a count in `max_tokens`."""
-        files = [[file.location, file.size, file.changed] for file in self.files]
+        files = [file.identity for file in self.files]
         return key_of([self.reading, self.source.token_count, files])
 
     def file_shared_with(self, other: "Input") -> InputFile | None:

@@ -10,7 +10,7 @@ from pipeline.ingest.format_detection import Findings
 from pipeline.ingest.parts import Part
 from pipeline.ingest.readers import ReadChat, Row, Span, SpanReader, can_split
 from pipeline.ingest.readers.conversations import read_conversation
-from pipeline.ingest.readers.rows import Conversation, LabelledIds
+from pipeline.ingest.readers.rows import Conversation, DescribedRow, LabelledIds, PlainRow, plain
 from pipeline.listing.sizes import text_ratio
 from pipeline.recipe.schema import Source
 from pipeline.tokenization.tokenizer import Tokenizer
@@ -59,18 +59,20 @@ class PartRows:
         """Those of the part's stratum that begin in `window`, if all rows' text were laid end to end."""
         low, high = (int(bound * _WHOLE) for bound in self._part.stratum)
         id_bytes, position, number = np.dtype(self._source.dtype or "uint16").itemsize, 0, 0
-        for row in rows:
+        for found in rows:
+            row = plain(found)
             if isinstance(row, np.ndarray):
                 starts = ready_ids.document_starts(row, self._tokenizer)
                 positions = position + starts * id_bytes
                 spread = (number + np.arange(len(starts))) % _WHOLE * _STEP % _WHOLE
                 is_kept = (window[0] <= positions) & (positions < window[1]) & (low <= spread) & (spread < high)
                 if is_kept.any():
-                    yield row[np.repeat(is_kept, np.diff(starts, append=len(row)))]
+                    kept = row[np.repeat(is_kept, np.diff(starts, append=len(row)))]
+                    yield found._replace(row=kept) if isinstance(found, DescribedRow) else kept
                 position, number = position + len(row) * id_bytes, number + len(starts)
             else:
                 if position >= window[0] and low <= number * _STEP % _WHOLE < high:
-                    yield row
+                    yield found
                 position, number = position + 1 + _size_bytes(row, id_bytes), number + 1
             if position >= window[1]:
                 return
@@ -82,7 +84,7 @@ def _text_window(span: Span) -> tuple[float, float]:
     return span.start * ratio, span.stop * ratio if span.stop < span.file.size else np.inf
 
 
-def _size_bytes(row: Row, id_bytes: int) -> int:
+def _size_bytes(row: PlainRow, id_bytes: int) -> int:
     if isinstance(row, bytes):
         return len(row)
     if isinstance(row, LabelledIds):

@@ -32,7 +32,7 @@ class Part:
     @cached_property
     def key(self) -> str:
         """Changes when one of the part's files does."""
-        spans = [[span.file.location, span.file.size, span.file.changed, span.start, span.stop] for span in self.spans]
+        spans = [[*span.file.identity, span.start, span.stop] for span in self.spans]
         return key_of([spans, self.stratum, self.most_tokens])
 
     @cached_property

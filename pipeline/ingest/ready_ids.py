@@ -1,11 +1,12 @@
-"""`format: tokens`: ids that are already made. They are checked and copied, and start tokens mark the documents."""
+"""`format: tokens`: ids that are already made. They are checked and copied. Rows and start tokens divide them."""
 
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.ingest.readers import Row
+from pipeline.ingest.readers.rows import DescribedRow, IdRows, PlainRow, Row, plain
 from pipeline.store.shards import token_dtype
 from pipeline.tokenization.tokenizer import Tokenizer
 
@@ -13,15 +14,28 @@ _BLOCK_IDS = 2**20
 
 
 def whole_documents(rows: Iterable[Row], location: str, tokenizer: Tokenizer) -> Iterator[Row]:
-    """A file's ids in the store's dtype, in blocks that end before a start token wherever they have one."""
+    """A file's ids in the store's dtype, in blocks that end before a start token wherever they have one.
+
+    A block has the ids of only one group.
+    """
+    for group, run in groupby(rows, lambda row: row.group if isinstance(row, DescribedRow) else None):
+        for row in _in_blocks(map(plain, run), location, tokenizer):
+            yield row if group is None else DescribedRow(row, group, {})
+
+
+def _in_blocks(rows: Iterable[PlainRow], location: str, tokenizer: Tokenizer) -> Iterator[PlainRow]:
     held: list[np.ndarray] = []
     count = 0
     for row in rows:
-        if not isinstance(row, np.ndarray):
+        if isinstance(row, IdRows):
+            ids = checked(row.ids, location, tokenizer)
+            held.append(ids if row.is_packed else _as_documents(IdRows(ids, row.lengths), tokenizer))
+        elif isinstance(row, np.ndarray):
+            held.append(checked(row, location, tokenizer))
+        else:
             yield row
             continue
-        held.append(checked(row, location, tokenizer))
-        if (count := count + len(row)) >= _BLOCK_IDS:
+        if (count := count + len(held[-1])) >= _BLOCK_IDS:
             ids = np.concatenate(held)
             cut = _last_start(ids, tokenizer) or len(ids)
             yield ids[:cut]
@@ -30,9 +44,21 @@ def whole_documents(rows: Iterable[Row], location: str, tokenizer: Tokenizer) ->
         yield np.concatenate(held)
 
 
-def document_starts(ids: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+def _as_documents(rows: IdRows, tokenizer: Tokenizer) -> np.ndarray:
+    """Each between the tokens that its text would be, whichever of them it came with."""
+    start_id, end_id, dtype = tokenizer.start_id, tokenizer.end_id, rows.ids.dtype
+    start, ends = np.array([start_id], dtype), [] if end_id is None else [np.array([end_id], dtype)]
+    arrays = [rows.ids[:0]]
+    for ids in rows.each():
+        first, stop = int(ids.item(0) == start_id), len(ids) - (ids.item(-1) in (start_id, end_id))
+        if first < stop:
+            arrays += start, ids[first:stop], *ends
+    return np.concatenate(arrays)
+
+
+def document_starts(ids: np.ndarray, tokenizer: Tokenizer, block_starts: np.ndarray | int = 0) -> np.ndarray:
     is_start = ids == tokenizer.start_id
-    is_start[0] = True
+    is_start[block_starts] = True
     return np.flatnonzero(is_start)
 
 

@@ -92,7 +92,7 @@ class TokenizingTask:
         return is_complete(self.receipts.of(part))
 
     def work(self, part: Part, threads: int) -> Iterator[int]:
-        encoder = shared_encoder(self.reading.tokenizer, self.reading.engine, threads)
+        encoder = shared_encoder(self.reading.encoding_tokenizer, self.reading.engine, threads)
         while not is_complete(before := self.receipts.of(part)):
             for is_last in attempts(RETRY_SECONDS):
                 try:

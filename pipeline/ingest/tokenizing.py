@@ -15,9 +15,11 @@ from pipeline.ingest.inputs import Input
 from pipeline.ingest.part_rows import PartRows
 from pipeline.ingest.parts import Part
 from pipeline.ingest.readers import HOW_TO_SKIP, Conversation
+from pipeline.ingest.readers.rows import plain
 from pipeline.ingest.reasons import Reasons
 from pipeline.ingest.rounds import text_bytes_of
 from pipeline.ingest.segments import Receipt, Receipts, TokenizingTask, is_complete
+from pipeline.ingest.templating import Templating
 from pipeline.store import marks
 from pipeline.store.cache import Cache, key_of
 from pipeline.store.shards import token_dtype
@@ -49,10 +51,18 @@ class Tokenizing:
     @cached_property
     def _receipts(self) -> Receipts:
         cache, source = self.workspace.cache, self.input.source
-        template = [self.tokenizer.fingerprint, self.chat_rules.name] if source.format == "chat" else []
+        rules = [self.tokenizer.fingerprint, self.chat_rules.name] if source.format == "chat" else []
+        if source.format == "tokens":
+            rules = ["rows are a stream" if self.input.files[0].lenient else "rows are documents"]
+        if source.template:  # The flags of the special tokens that it spells say how they are matched.
+            rules = [self.tokenizer.parsing_special_tokens.digest]
         return Receipts(
-            cache, cache.index / f"parts-{key_of([READING, self.input.reading, self.tokenizer.digest, template])}"
+            cache, cache.index / f"parts-{key_of([READING, self.input.reading, self.tokenizer.digest, rules])}"
         )
+
+    @cached_property
+    def templating(self) -> Templating | None:
+        return Templating.of(self.input.source, self.tokenizer)
 
     def finished(self, parts: Sequence[Part]) -> list[PartReceipt] | None:
         """The receipts of these parts, in order, if nothing is left to do."""
@@ -67,7 +77,8 @@ class Tokenizing:
         while (receipts := self.finished(parts)) is None:
             left = [part for part in parts if not is_complete(self._receipts.of(part))]
             trial = self._try_engines(left[0])
-            reading = Reading(source, self.tokenizer, Coverage(self.tokenizer), self.chat_rules, trial.engine)
+            coverage = Coverage(self.tokenizer)
+            reading = Reading(source, self.tokenizer, coverage, self.chat_rules, trial.engine, self.templating)
             task = TokenizingTask(self.name, reading, self._receipts, self.workspace.folder)
             self._announce(left, len(parts) - len(left), trial)
             self.workspace.share(task, left, self.name, threaded=source.format != "chat")  # Jinja holds the GIL.
@@ -83,14 +94,15 @@ class Tokenizing:
             return Trial("tokenizers", "", tokens_per_byte=1 / 2)
         sample, room = [], _SAMPLE_BYTES
         with closing(PartRows(part, source, self.tokenizer, self.chat_rules.read).read()) as rows:
-            texts = (row.text.encode(errors="ignore") if isinstance(row, Conversation) else row for _, _, row in rows)
+            found = (plain(row) for _, _, row in rows)
+            texts = (row.text.encode(errors="ignore") if isinstance(row, Conversation) else row for row in found)
             for text in (text for text in texts if isinstance(text, bytes) and text):
                 sample.append(text[:room].decode(errors="ignore"))
                 room -= len(text)
                 if room <= 0:
                     break
         if source.format != "chat":
-            return try_engines(self.tokenizer, sample)
+            return try_engines(self.templating.tokenizer if self.templating else self.tokenizer, sample)
         trial = try_engines(self.tokenizer.parsing_special_tokens, sample)
         return replace(trial, description=f"the chat template and {trial.description}")
 

@@ -54,12 +54,20 @@ class InputFile:
     declared: str | None = field(default=None, compare=False)
     """The source's `format`."""
     lenient: bool = field(default=False, compare=False)
-    """Whether to read what is normally passed over as media, or refused for the memory that it takes."""
+    """Whether to read what is normally passed over as media, or refused for the memory that it takes.
+    Its rows of ids are one stream, too. That is how the first release read."""
+    relative_path: str = field(default="", compare=False)
+    """Below the fixed part of its glob. Only a source with `template` or `group_by` works that out."""
 
     @classmethod
     def at(cls, path: str | Path, declared: str | None = None) -> "InputFile":
         status = os.stat(path)
         return cls(os.path.abspath(path), status.st_size, (status.st_mtime_ns, status.st_ctime_ns), declared)
+
+    @property
+    def identity(self) -> list:
+        """For a key that changes when its documents may."""
+        return [self.location, self.size, self.changed, *filter(None, [self.relative_path])]
 
     @property
     def is_remote(self) -> bool:
@@ -247,7 +255,7 @@ class _Search:
                 raise MissingFiles(_link_to_nothing(pattern))
             self.named.add(os.path.abspath(pattern))
             return self._add_paths(self._files_at(pattern))
-        folder, rest = _split_at_existing(pattern)
+        folder, rest = split_at_existing(pattern)
         return any(self._add_paths(self._glob(str(folder), reading)) for reading in globs.readings(rest))
 
     def _add_paths(self, paths: Iterable[str]) -> bool:
@@ -321,7 +329,7 @@ class _Search:
             return []
 
 
-def _split_at_existing(pattern: str) -> tuple[Path, str]:
+def split_at_existing(pattern: str) -> tuple[Path, str]:
     """The deepest folder that exists as it is spelled, whatever its name holds, and the rest."""
     folder = next((parent for parent in Path(pattern).parents if os.path.lexists(parent)), Path())
     return folder, str(Path(pattern).relative_to(folder))
@@ -331,7 +339,7 @@ def _alternatives(pattern: str) -> list[str]:
     """Braces in the name of something that exists are part of that name."""
     if pattern == STDLIB or os.path.lexists(pattern):
         return [pattern]
-    folder, rest = _split_at_existing(pattern)
+    folder, rest = split_at_existing(pattern)
     return [str(folder / alternative) for alternative in globs.alternatives(rest)]
 
 
@@ -342,7 +350,7 @@ def would_match(pattern: str, file: Path, exclude: Sequence[str] = ()) -> bool:
         return False
     file = file.resolve()
     for alternative in _alternatives(pattern):
-        folder, rest = (Path(alternative), "**") if os.path.exists(alternative) else _split_at_existing(alternative)
+        folder, rest = (Path(alternative), "**") if os.path.exists(alternative) else split_at_existing(alternative)
         if not file.is_relative_to(folder.resolve()):
             continue
         below = str(file.relative_to(folder.resolve()))

@@ -36,6 +36,7 @@ def can_be_carried_over(data: DataSettings, record: Mapping[str, Any], cache: Ca
     """Whether a branch in today's format can tell what its parent has read.
 
     That takes the parent's stores, an order by its own seed, and sources that are here and have one round each.
+    Rows of ids were one stream then, so they have other tokens today.
     """
     if "order_seed" in record:
         return False
@@ -44,9 +45,12 @@ def can_be_carried_over(data: DataSettings, record: Mapping[str, Any], cache: Ca
     if any(Input.needs_network(source, cache) or source.token_count for source in data.sources):
         return False
     try:
-        return all(SourceSize.of(data, source, Input.find(source, cache).files).is_whole for source in data.sources)
+        inputs = [Input.find(source, cache) for source in data.sources]
     except MissingFiles:
         return False
+    if any(each.source.format == "tokens" and file.format != "tokens" for each in inputs for file in each.files):
+        return False
+    return all(SourceSize.of(data, each.source, each.files).is_whole for each in inputs)
 
 
 def released_run_of_sweep(run_dir: Path) -> Path | None:

@@ -49,7 +49,7 @@ def _table(prefix: str, section: type[Settings]) -> Iterator[str]:
         yield f"| `small_corpus` | `null` | {_SMALL_CORPUS} |"
     for name, field in section.model_fields.items():
         if field.description:
-            yield f"| `{name}` | {_default(field)} | {field.description} |"
+            yield f"| `{name}` | {_default(field)} | {' '.join(field.description.split())} |"
     yield ""
 
 

@@ -14,6 +14,8 @@ from pipeline.store.tokens import Tokens
 
 TABLE = "documents.parquet"
 
+NO_GROUP = 0
+
 DOCUMENT = np.dtype(
     [
         ("hash_high", "<u8"),  # These two are the XXH3-128 of its text.
@@ -23,6 +25,7 @@ DOCUMENT = np.dtype(
         ("text_bytes", "<u4"),
         ("span", "<u4"),  # Its origin: which of the ranges of files that the segment was read from,
         ("row", "<u4"),  # and which row of that. For a conversation, the number that an error would give.
+        ("group", "<u8"),  # The hash of its group's name. A table in which no document has one lacks the column.
     ]
 )
 
@@ -57,6 +60,8 @@ def write_table(folder: Path, documents: np.ndarray) -> None:
     import pyarrow.parquet
 
     columns = {"offset": offsets_of(documents)[:-1]} | {name: documents[name] for name in DOCUMENT.names or ()}
+    if not documents["group"].any():
+        del columns["group"]
     options = {"compression": "zstd", "use_dictionary": False, "write_page_checksum": True}
     pyarrow.parquet.write_table(arrow_table(columns), folder / TABLE, **options)
     sync(folder / TABLE)
@@ -80,10 +85,20 @@ def read_table(folder: Path) -> np.ndarray:
         table = pyarrow.parquet.ParquetFile(folder / TABLE, page_checksum_verification=True).read(use_threads=False)
     except (OSError, ValueError):
         raise damaged(folder, folder / TABLE, "is missing or damaged") from None
-    documents = np.empty(len(table), DOCUMENT)
-    for name in DOCUMENT.names or ():
+    documents = np.zeros(len(table), DOCUMENT)
+    for name in set(DOCUMENT.names or ()) & set(table.column_names):
         documents[name] = np.concatenate([np.from_dlpack(chunk) for chunk in table[name].chunks])
     return documents
+
+
+def has_groups(folder: Path) -> bool:
+    """Whether it is a segment, of which some documents have a group."""
+    import pyarrow.parquet
+
+    try:
+        return folder.parent.name == "segments" and "group" in pyarrow.parquet.read_schema(folder / TABLE).names
+    except (OSError, ValueError):
+        raise damaged(folder, folder / TABLE, "is missing or damaged") from None
 
 
 def documents_of(stream: Joined) -> np.ndarray:

@@ -30,7 +30,22 @@ def unused_settings(recipe: Recipe, timeline: Timeline, config: ModelConfig) -> 
     for name, source in zip(recipe.data.names, recipe.data.sources, strict=True):
         if source.fim and name not in recipe.trained_sources:
             given[f"data.sources.{name}.fim"] = "no step trains on that source, and validation is left to right"
-    return given
+    return given | dict(_unused_groups(recipe))
+
+
+def _unused_groups(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """Groups keep a source apart from its own held-out share, and from the listed sets that have groups too."""
+    data = recipe.data
+    listed = {"data.validation": data.validation_sources, "eval.sets": recipe.eval.sets}
+    if not any(source.group_by for source in data.sources):
+        for key, sources in listed.items():
+            for number in (number for number, source in enumerate(sources) if source.group_by):
+                yield f"{key}.{number}.group_by", "no source to train on has group_by"
+    has_share = bool(data.validation) and not data.validation_sources
+    if not has_share and not any(source.group_by for sources in listed.values() for source in sources):
+        for name, source in zip(data.names, data.sources, strict=True):
+            if source.group_by:
+                yield f"data.sources.{name}.group_by", "no share of it is held out, and no listed set has group_by"
 
 
 def without_effect(recipe: Recipe, config: ModelConfig | None) -> Iterator[tuple[str, str]]:

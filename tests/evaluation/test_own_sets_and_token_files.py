@@ -3,6 +3,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 
 from pipeline import UserError, evaluate
@@ -42,11 +43,15 @@ def test_files_of_tokens_score_as_their_text_does(byte_model):
     np.array([token for row in rows for token in [*row, 256]], "uint32").tofile("ends.bin")
     np.save("starts.npy", [token for row in rows for token in [256, *row]])
     Path("rows.jsonl").write_text("\n".join(json.dumps({"input_ids": row}) for row in rows))
+    pyarrow.parquet.write_table(pyarrow.table({"input_ids": rows}), "rows.parquet")
+    stream = np.load("starts.npy").tolist()
+    packed = [stream[start : start + 10] for start in range(0, len(stream), 10)]
+    pyarrow.parquet.write_table(pyarrow.table({"input_ids": packed}), "packed.parquet", row_group_size=2)
     expected = asdict(evaluate(byte_model, "texts.jsonl"))
     for file, options in {
         "ends.bin": {"dtype": "uint32"},
         "starts.npy": {},
-        "rows.jsonl": {"format": "tokens"},
+        **{name: {"format": "tokens"} for name in ("rows.jsonl", "rows.parquet", "packed.parquet")},
     }.items():
         assert asdict(evaluate(byte_model, file, **options)) == expected
 

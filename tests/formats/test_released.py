@@ -4,7 +4,8 @@ ZeRO-2, by two processes. `2-overlapping` has its raw files, which today give ot
 held-out split, a task's text, and a start token inside a document. `3-tensor` was saved by two processes under tensor
 parallelism. `3-staged` stopped in its second stage, and its last has rates that a new recipe may no longer ask for.
 `3-rotary-gemma3` and `3-rotary-olmo3` have rotary settings that their release stored where the model doesn't read them.
-`3-mirror` is what is left when the machine is lost: a mirror and the raw files, but no run folder and no cache."""
+`3-mirror` is what is left when the machine is lost: a mirror and the raw files, but no run folder and no cache. So is
+`3-id-rows`, whose rows of ids its release joined into one stream."""
 
 import json
 import shutil
@@ -77,6 +78,22 @@ def test_a_branch_of_a_released_run_reads_only_what_that_has_not(change, has_fil
 
     parent, branch = list(places("run", range(1, 11))), list(places("branch", range(11, 31)))
     assert len(set(parent + branch)) == len(parent + branch) > 0.9 * 30 * 64
+
+
+def test_rows_of_ids_stay_a_stream_for_a_released_run_and_its_branch_beside_a_new_run_in_one_cache(tmp_path):
+    shutil.copytree(Path(__file__).with_name("3-id-rows"), tmp_path, dirs_exist_ok=True)
+
+    def documents(*overrides):
+        source = prepare_corpus(load_recipe("recipe.yaml", ["checkpoint.mirror=null", *overrides])).sources[0]
+        return source.train.documents + source.validation.documents
+
+    assert documents("run_dir=new") == 40
+    train_here()
+    assert [line["loss"] for line in metrics()] == pytest.approx(json.loads(Path("losses.json").read_text()), abs=1e-4)
+    branch = "run_dir=branch", "train={branch_from: run, steps: 12}"
+    assert (documents("run_dir=new"), documents(*branch)) == (40, 1)
+    with pytest.raises(UserError, match="has group_by, and this run has to keep an earlier release's rules"):
+        documents(*branch, "data.sources.0.group_by=folder")
 
 
 def test_a_branch_of_a_branch_that_kept_a_released_order_keeps_it_too(tmp_path):

@@ -18,6 +18,11 @@ class Text:
     is_chat: bool = False
     is_large: bool = False
     """It has several rounds."""
+    has_sites: bool = False
+    """Its rows have a column `site`."""
+
+    def site_of(self, document):
+        return self.letters[len(document) % len(self.letters)] + self.letters[len(document) // 7 % 2]
 
 
 @dataclass(frozen=True)

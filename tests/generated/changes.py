@@ -39,7 +39,7 @@ def deciding_keys():
             elif section.mark(name) >= Decides.INDIRECTLY:
                 yield prefix + name
 
-    of_a_source = {"data.sources.N.exclude", "data.sources.N.fim", "data.sources.N.max_tokens"}
+    of_a_source = {f"data.sources.N.{name}" for name in ("exclude", "fim", "group_by", "max_tokens", "template")}
     return {*keys_below(Recipe, ""), *of_a_source, *keys_below(StageSettings, "stages.N.")}
 
 
@@ -97,7 +97,7 @@ def _with_more_rows(recipe, lines):
 
 
 def _exclude(recipe):
-    drafts = _written("draft.jsonl", json_lines({"text": f"draft {number}"} for number in range(9)))
+    drafts = _written("draft.jsonl", json_lines({"text": f"draft {number}", "site": None} for number in range(9)))
     for number, source in _always_read(recipe).items():
         given = {f"data.sources.{number}.files": [*source.files, drafts]}
         return Change({f"data.sources.{number}.exclude": [*source.exclude, drafts]}, given)
@@ -116,13 +116,25 @@ def _fim(recipe):
     return None
 
 
+def _group_by(recipe):
+    for number in _always_read(recipe):
+        return Change({f"data.sources.{number}.group_by": "text"})
+    return None
+
+
+def _template(recipe):
+    for number in _always_read(recipe):
+        return Change({f"data.sources.{number}.template": "{text}, {text}"})
+    return None
+
+
 def _acting_on_rows(recipe, key, value, texts):
-    given = _with_more_rows(recipe, json_lines({"text": text} for text in texts))
+    given = _with_more_rows(recipe, json_lines({"text": text, "site": None} for text in texts))
     return Change({key: value}, given) if given else None
 
 
 def _other_text(recipe):
-    overrides = _with_more_rows(recipe, json_lines({"text": f"row {number}"} for number in range(9)))
+    overrides = _with_more_rows(recipe, json_lines({"text": f"row {number}", "site": None} for number in range(9)))
     return Change(overrides) if overrides else None
 
 
@@ -266,7 +278,9 @@ CHANGES = {key: _other_value(key, *values) for key, values in _OTHER_VALUES.item
     "data.sources": _other_text,
     "data.sources.N.exclude": _exclude,
     "data.sources.N.fim": _fim,
+    "data.sources.N.group_by": _group_by,
     "data.sources.N.max_tokens": _max_tokens,
+    "data.sources.N.template": _template,
     "data.block_size": _first_block_size,
     "data.chat_date": _chat_date,
     "data.chat_template": _chat_template,

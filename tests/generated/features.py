@@ -222,13 +222,28 @@ def decontaminate(case, random):
     case.recipe["data"]["decontaminate"] = ["quiz.jsonl"]
 
 
+@feature(chance=0.25)
+def groups(case, random):
+    source = random.choice(_sources_of_documents(case))
+    source["group_by"], case.texts[source["name"]].has_sites = "site", True
+
+
+@feature(chance=0.25)
+def template(case, random):
+    source = random.choice(_sources_of_documents(case))
+    source["template"], case.texts[source["name"]].has_sites = "{site} {text}", True
+
+
 @feature(chance=1)
 def files_of_documents(case, random):
     """A large source owes its size to a field that isn't read."""
     for name, text in case.texts.items():
         if name not in ("book", "chats"):
             other_fields = {"notes": "-" * 200} if text.is_large else {}
-            case.files[f"{name}.jsonl"] = json_lines({"text": each} | other_fields for each in text.documents)
+            case.files[f"{name}.jsonl"] = json_lines(
+                {"text": each} | other_fields | ({"site": text.site_of(each)} if text.has_sites else {})
+                for each in text.documents
+            )
 
 
 @feature(chance=0.2)
@@ -245,7 +260,10 @@ def exclude(case, random):
 @feature(chance=0.25)
 def token_count(case, random):
     """It leaves enough for the longest block, whatever is filtered out."""
-    random.choice(_sources_of_documents(case))["max_tokens"] = random.choice([500, 700])
+    source = random.choice(_sources_of_documents(case))
+    if "group_by" in source:  # The reference can't tell a group that is left out from what the count leaves.
+        return DOES_NOT_FIT
+    source["max_tokens"] = random.choice([500, 700])
 
 
 # The model

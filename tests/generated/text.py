@@ -81,7 +81,9 @@ class NaiveCorpus:
     def size(self, name):
         """What its share goes by, if it has no weight: all its tokens, before anything is left out."""
         text = self._case.texts[name]
-        documents = [self._chatml(each).inputs if text.is_chat else self._document(each) for each in text.documents]
+        documents = [
+            self._chatml(each).inputs if text.is_chat else self._document(name, each) for each in text.documents
+        ]
         size = min(sum(map(len, documents)), self._settings[name].get("max_tokens", float("inf")))
         if not text.is_large:
             return size
@@ -142,11 +144,12 @@ class NaiveCorpus:
             documents = dict(self._splits[name].trained)
             for number in [] if texts[name].is_chat else list(documents):
                 text = self._decode(documents[number])
-                is_duplicate = data.get("dedup") and text in seen
+                body = text.partition(" ")[2] if "template" in self._settings[name] else text
+                is_duplicate = data.get("dedup") and body in seen
                 is_copy = any(_is_near_copy(text, each) for each in held_out)
                 if is_duplicate or is_copy or asked & _runs(text, _BENCHMARK_WORDS):
                     del documents[number]
-                seen.add(text)
+                seen.add(body)
             selected[name] = Selected(documents, texts[name].is_chat)
         return selected
 
@@ -156,9 +159,11 @@ class NaiveCorpus:
         validation = self._case.recipe["data"]["validation"]
         if text.is_chat:
             return self._split_chats(name, text)
-        documents = dict(enumerate(map(self._document, text.documents)))
+        documents = {number: self._document(name, each) for number, each in enumerate(text.documents)}
         if name not in self._settings:
             return Split({}, list(documents.values()))
+        if "group_by" in self._settings[name]:
+            return self._split_by_group(name, text, documents)
         if text.is_large or "max_tokens" in self._settings[name]:
             return self._split_sample(name, documents)
         if isinstance(validation, list) or not validation:
@@ -175,6 +180,15 @@ class NaiveCorpus:
         sizes = [1 if token == self.start else len(self._decode([token])) for token in stream]
         cut = len(stream) - sum(total <= round(share * sum(sizes)) for total in accumulate(reversed(sizes)))
         return Split(dict(enumerate(self._each_document(stream[:cut]))), self._each_document(stream[cut:]))
+
+    def _split_by_group(self, name, text, documents):
+        """The store is asked which are held out. A large source validates only on what its first round has of them."""
+        held_out = self._each_document(_tokens_of(self._stored[name].validation))
+        sites = {number: text.site_of(each) for number, each in enumerate(text.documents)}
+        held = {sites[number] for number, each in documents.items() if each in held_out}
+        of_held = [each for number, each in documents.items() if sites[number] in held]
+        assert text.is_large or held_out == of_held, f"{name} validates on only a part of the groups {held}"
+        return Split({number: each for number, each in documents.items() if sites[number] not in held}, held_out)
 
     def _split_sample(self, name, documents):
         """The manual doesn't say which documents a round or a count takes, so the store is asked, and checked."""
@@ -224,8 +238,9 @@ class NaiveCorpus:
     def _decode(self, tokens):
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
-    def _document(self, text):
-        return [self.start, *self._encode(text)]
+    def _document(self, name, text):
+        template = self._settings.get(name, {}).get("template", "{text}")
+        return [self.start, *self._encode(template.format(text=text, site=self._case.texts[name].site_of(text)))]
 
     def _each_document(self, stream):
         return [part.inputs for part in self.documents_in(Row(stream, stream))]

@@ -3,6 +3,7 @@
 import gzip
 import io
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,13 +11,16 @@ import pyarrow.parquet
 import pytest
 
 from pipeline.errors import UserError
-from pipeline.ingest import ready_ids
+from pipeline.ingest import parts, ready_ids
 from pipeline.ingest.readers import tokens
+from pipeline.tokenization.tokenizer import bytes_tokenizer
 from tests.data.corpora import as_zip, byte_stream, jsonl, prepared, sentences, texts_in, tokens_in, write
 
 TEXTS = sentences(200)
 IDS = np.array(byte_stream(TEXTS))
 ROWS = [byte_stream([text]) for text in TEXTS]
+BARE = [row[1:] for row in ROWS]
+PACKED = [IDS[start : start + 50].tolist() for start in range(0, len(IDS), 50)]
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +68,11 @@ LAYOUTS = {
     "Megatron, wide": (megatron("<i4", 4), {}),
     "Parquet": ({"a.parquet": parquet(input_ids=[*ROWS, None])}, {}),
     "JSON Lines": ({"a.jsonl": jsonl([[], *ROWS], "ids")}, {"text_field": "ids"}),
+    "bare rows": ({"a.parquet": parquet(input_ids=[None, *BARE, []])}, {}),
+    "rows that end with the token": ({"a.jsonl": jsonl([[*row, 256] for row in BARE], "input_ids")}, {}),
+    "rows between two": ({"a.zip": as_zip({"a.parquet": parquet(input_ids=[[*row, 256] for row in ROWS])})}, {}),
+    "packed rows": ({"a.parquet": parquet(input_ids=PACKED)}, {}),
+    "packed JSON Lines": ({"a.jsonl": jsonl(PACKED, "input_ids")}, {}),
 }
 
 
@@ -122,3 +131,29 @@ def test_padding_is_pointed_out(capsys):
 def test_ids_with_no_start_token_are_taken_as_they_are_with_a_warning(capsys):
     assert tokens_in(taken({"a.npy": npy([5, 6, 7])}).train.path).tolist() == [5, 6, 7]
     assert "none of the ids is the start token" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("rows", [BARE, PACKED], ids=["documents", "packed"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_every_range_of_a_file_reads_its_rows_by_one_rule(name, rows, monkeypatch, capsys):
+    monkeypatch.setattr(parts, "SMALLEST_PART_BYTES", 300)  # Some ranges have a single row.
+    monkeypatch.setattr(parts, "_PARTS_WANTED", 32)
+    stream = taken({name: jsonl(rows, "input_ids") if name == "a.jsonl" else parquet(input_ids=rows)}).train
+    assert len(stream.members) > 1 and tokens_in(stream.path).tolist() == IDS.tolist()
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_rows_get_the_end_token_that_text_gets():
+    tokenizer = replace(bytes_tokenizer().with_special_tokens(["</s>"]), end_token="</s>")
+    tokenizer.save("tokenizer")
+    rows = [[5], [256, 6, 6], [7, 7, 7, 257], [256, 8, 257], [256, 257]]
+    stream = taken({"a.parquet": parquet(input_ids=rows)}, tokenizer="tokenizer").train
+    assert tokens_in(stream.path).tolist() == [256, 5, 257, 256, 6, 6, 257, 256, 7, 7, 7, 257, 256, 8, 257]
+
+
+def test_rows_that_were_taken_for_a_stream_are_pointed_out(capsys):
+    by_length = [[1 + number % 9] * 9 for number in range(300)] + [[5] * (1 + number % 8) for number in range(99)]
+    taken({"a.parquet": parquet(input_ids=by_length)})
+    said = capsys.readouterr().err
+    assert "99 later rows have other lengths" in said and "no start token divides it" in said
+    assert "data.tokenizer" not in said

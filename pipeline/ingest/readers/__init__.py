@@ -3,15 +3,26 @@
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from io import BufferedReader
-from itertools import pairwise
+from itertools import pairwise, tee
+from typing import Any
 
 from pipeline.ingest import format_detection
-from pipeline.ingest.readers import archives, arrow, json_rows, parquet, tables, text, tokens
+from pipeline.ingest.readers import archives, arrow, columns, json_rows, packed_rows, parquet, tables, text, tokens
 from pipeline.ingest.readers.conversations import read_conversation
-from pipeline.ingest.readers.rows import HOW_TO_SKIP, BrokenRow, ChatRecord, Conversation, Row, Span, open_raw
+from pipeline.ingest.readers.rows import (
+    HOW_TO_SKIP,
+    BrokenRow,
+    ChatRecord,
+    Conversation,
+    DescribedRow,
+    FileRow,
+    Row,
+    Span,
+    open_raw,
+)
 from pipeline.ingest.readers.streams import decompressed, reporting_damage
 from pipeline.listing import remote
-from pipeline.listing.files import ARCHIVES, InputFile
+from pipeline.listing.files import ARCHIVES, RECORD_FORMATS, InputFile
 from pipeline.listing.globs import Exclusions
 from pipeline.recipe.schema import Source
 
@@ -73,9 +84,11 @@ class SpanReader:
         if not self._findings.admit(stream.peek(), span.file, self._source, span.start, span.size) or only_screen:
             return
         if span.file.format not in ARCHIVES:
-            for row in _READERS[span.file.format](stream, span, self._source):
+            is_chat = self._source.format == "chat"
+            row: Any
+            for row in self._file_rows(stream, span):
                 self._count += 1
-                yield self._read_chat(row, self._source) if isinstance(row, ChatRecord) else row
+                yield self._conversation(row) if is_chat else row
             return
         for file, member in archives.members(stream, span.file, depth):
             if not file.lenient and self._exclusions.cover(file.location):
@@ -84,6 +97,26 @@ class SpanReader:
             self._findings.note_name(file, file.location.removeprefix(span.file.path), member.peek())
             with reporting_damage(Span.whole(file), self._source, lambda: self._count):
                 yield from self._parse(member, Span.whole(file), depth=depth + 1)
+
+    def _file_rows(self, stream: BufferedReader, span: Span) -> Iterator[FileRow]:
+        source, read = self._source, _READERS[span.file.format]
+        rows: Iterator[FileRow] = read(stream, span, source)
+        if source.format == "tokens" and span.file.format in RECORD_FORMATS:
+            if span.start:
+                with open_raw(span.file) as beginning:
+                    length = packed_rows.packed_length(read(beginning, Span.whole(span.file), source))
+            else:
+                rows, first_rows = tee(rows)
+                length = packed_rows.packed_length(first_rows)
+            if length or span.file.lenient:
+                rows = packed_rows.as_packed(rows, length or 0, span, self._findings)
+        return columns.described(rows, span, source, self._findings) if source.template or source.group_by else rows
+
+    def _conversation(self, row: Row | ChatRecord) -> Row:
+        if isinstance(row, DescribedRow):
+            found = self._conversation(row.row)
+            return found if isinstance(found, BrokenRow) else row._replace(row=found)
+        return self._read_chat(row, self._source) if isinstance(row, ChatRecord) else row
 
 
 def can_split(file: InputFile, source: Source) -> bool:

@@ -33,7 +33,10 @@ def members(stream: BufferedReader, archive: InputFile, depth: int) -> Iterator[
         raise UserError(f"{archive.location} is inside {depth} other archives. One may contain itself. Leave it out.")
     declared = None if archive.declared in ARCHIVES else archive.declared
     for name, size, member in _in_tar(stream) if archive.format == "tar" else _in_zip(stream, archive):
-        file = InputFile(f"{archive.path}/{name}", size, declared=declared, lenient=archive.lenient)
+        below = "/".join(part for part in (archive.relative_path, *name.split("/")) if part not in ("", "."))
+        file = InputFile(
+            f"{archive.path}/{name}", size, declared=declared, lenient=archive.lenient, relative_path=below
+        )
         if any(part.startswith((".", "__MACOSX")) and part != ".." for part in PurePosixPath(name).parts):
             continue
         if not file.needs_seeking:

@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import UserError
+from pipeline.ingest.readers.columns import is_needed, no_column
 from pipeline.ingest.readers.conversations import chat_fields
 from pipeline.ingest.readers.rows import (
     MAX_DOCUMENT_BYTES,
     ChatRecord,
     FileRow,
+    IdRows,
+    PlainRow,
     Span,
+    WithCells,
     checked,
     ids_row,
     is_bomb,
@@ -40,8 +44,9 @@ def arrow_rows(stream: io.BufferedReader, span: Span, source: Source) -> Iterato
         fields = pyarrow.ipc.open_file(watched).schema
         wanted = chat_fields(source) if source.format == "chat" else (source.field, "labels")
         # All of them if none is wanted, so that the error lists what there is.
-        indices = [index for index, name in enumerate(fields.names) if name in wanted]
+        indices = [index for index, name in enumerate(fields.names) if name in (*wanted, *source.columns)]
         is_nested = source.format != "chat" and source.field not in fields.names
+        is_nested |= any(name not in fields.names and is_needed(name, source) for name in source.columns)
         options = pyarrow.ipc.IpcReadOptions(included_fields=None if is_nested else indices)
         file = pyarrow.ipc.open_file(watched, options=options)
         batches = map(file.get_batch, range(file.num_record_batches))
@@ -93,6 +98,10 @@ class _WatchedFile(io.RawIOBase):
 
 
 def names_to_read(table: Any, span: Span, source: Source) -> list[str]:
+    return list(dict.fromkeys([*_own_names(table, span, source), *_other_columns(table, span, source)]))
+
+
+def _own_names(table: Any, span: Span, source: Source) -> list[str]:
     present = table.column_names
     if source.format == "chat":  # Without any, the first row's error lists what there is.
         return [name for name in present if name in chat_fields(source)] or present
@@ -100,14 +109,33 @@ def names_to_read(table: Any, span: Span, source: Source) -> list[str]:
     return [source.field, "labels"] if source.format == "tokens" and "labels" in present else [source.field]
 
 
-def text_column(table: Any, span: Span, source: Source) -> Any:
-    while source.field not in table.column_names:
-        if (flat := table.flatten()).column_names == table.column_names:
-            raise UserError(f"{span.file.location}: {no_field(source, table.column_names)}.")
+def _other_columns(table: Any, span: Span, source: Source) -> dict[str, Any]:
+    """Those that `template` and `group_by` name."""
+    found = {name: _column_at(table, name) for name in source.columns}
+    for name, column in found.items():
+        if column is None and is_needed(name, source):
+            raise UserError(f"{span.file.location}: {no_column(name, source, _flattened(table, name).column_names)}.")
+    return {name: column for name, column in found.items() if column is not None}
+
+
+def _flattened(table: Any, path: str) -> Any:
+    """Until it has a column of that name, or no structs are left."""
+    while path not in table.column_names and (flat := table.flatten()).column_names != table.column_names:
         table = flat
-    column = table.column(source.field)
+    return table
+
+
+def _column_at(table: Any, path: str) -> Any:
+    """None if there is none."""
+    table = _flattened(table, path)
+    return table.column(path) if path in table.column_names else None
+
+
+def text_column(table: Any, span: Span, source: Source) -> Any:
+    if (column := _column_at(table, source.field)) is None:
+        raise UserError(f"{span.file.location}: {no_field(source, _flattened(table, source.field).column_names)}.")
     wanted = r"list<\w+: u?int" if source.format == "tokens" else r"^(dictionary<values=)?(large_)?(string|binary|null)"
-    if not re.search(wanted, str(column.type)):
+    if source.reads_text and not re.search(wanted, str(column.type)):
         remedy = "Check text_field. Lists of ids, and only those, need `format: tokens`, and messages `format: chat`"
         raise UserError(f"{span.file.location}: the field {source.field!r} holds {column.type}. {remedy}.")
     return column
@@ -115,7 +143,7 @@ def text_column(table: Any, span: Span, source: Source) -> Any:
 
 def table_bytes(names: list[str], source: Source) -> int:
     """How much to decode at once. Ids without labels stay in arrays, and all else becomes Python's objects."""
-    return 2**26 if source.format == "tokens" and len(names) == 1 else 2**22
+    return 2**26 if source.format == "tokens" and "labels" not in names else 2**22
 
 
 def small_tables(batch: Any, rows_before: int, span: Span, source: Source) -> Iterator[Any]:
@@ -126,10 +154,7 @@ def small_tables(batch: Any, rows_before: int, span: Span, source: Source) -> It
     limit = table_bytes(names, source)
     for first in range(0, len(batch), _ROWS_MEASURED_AT_ONCE):
         table = pyarrow.table(batch.slice(first, _ROWS_MEASURED_AT_ONCE))
-        columns = [
-            text_column(table, span, source) if name not in table.column_names else table[name] for name in names
-        ]
-        sizes = np.sum([decoded_bytes(column.chunk(0)) for column in columns], axis=0)
+        sizes = np.sum([decoded_bytes(_column_at(table, name).chunk(0)) for name in names], axis=0)
         ends, start = np.cumsum(sizes), 0
         while start < len(table):
             if sizes[start] > MAX_DOCUMENT_BYTES and not span.file.lenient:
@@ -182,20 +207,42 @@ def _sums(values: Any, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
 
 def table_rows(tables: Iterable[Any], columns: list[str], number: int, span: Span, source: Source) -> Iterator[FileRow]:
     """`columns` are all of the file's, and `number` of its rows come before the first table."""
-    import pyarrow
-
     for table in tables:
-        names = names_to_read(table, span, source)
-        if source.format == "chat":
-            others = [name for name in columns if name not in names]
-            for record in table.select(names).to_pylist(maps_as_pydicts="lossy"):
-                yield ChatRecord(span, number := number + 1, record, others, has_other_types=True)
-        elif source.format != "tokens":
-            for text in text_column(table, span, source).cast(pyarrow.large_binary()).to_pylist():
-                yield checked(text or b"", span, number := number + 1, source)
-        elif len(names) == 1:
-            yield text_column(table, span, source).combine_chunks().flatten().to_numpy(zero_copy_only=False)
+        rows = _own_rows(table, columns, number, span, source)
+        if others := {name: column.to_pylist() for name, column in _other_columns(table, span, source).items()}:
+            for index, row in enumerate(rows):
+                yield WithCells(row, number + index + 1, {name: cells[index] for name, cells in others.items()})
         else:
-            ids_column = text_column(table, span, source)
-            for ids, labels in zip(ids_column.to_pylist(), table["labels"].to_pylist(), strict=True):
-                yield ids_row(ids or [], labels, span, number := number + 1)
+            yield from rows
+        number += len(table)
+
+
+def _own_rows(
+    table: Any, columns: list[str], number: int, span: Span, source: Source
+) -> Iterator[PlainRow | ChatRecord]:
+    """One for each of the table's, except that ids come all at once if nothing else is read."""
+    import pyarrow
+    import pyarrow.compute
+
+    names = _own_names(table, span, source)
+    if source.format == "chat":
+        others = [name for name in columns if name not in names]
+        for record in table.select(names).to_pylist(maps_as_pydicts="lossy"):
+            yield ChatRecord(span, number := number + 1, record, others, has_other_types=True)
+    elif not source.reads_text:
+        yield from [b""] * len(table)
+    elif source.format != "tokens":
+        for text in text_column(table, span, source).cast(pyarrow.large_binary()).to_pylist():
+            yield checked(text or b"", span, number := number + 1, source)
+    elif len(names) == 1:
+        column = text_column(table, span, source).combine_chunks()
+        lengths = [length or 0 for length in pyarrow.compute.list_value_length(column).to_pylist()]
+        ids = column.flatten().to_numpy(zero_copy_only=False)
+        if source.columns:
+            yield from (IdRows(each, [len(each)]) for each in np.split(ids, np.cumsum(lengths)[:-1]))
+        else:
+            yield IdRows(ids, lengths)
+    else:
+        ids_column = text_column(table, span, source)
+        for ids, labels in zip(ids_column.to_pylist(), table["labels"].to_pylist(), strict=True):
+            yield ids_row(ids or [], labels, span, number := number + 1)

@@ -11,6 +11,7 @@ import ijson
 import orjson
 
 from pipeline.errors import UserError
+from pipeline.ingest.readers.columns import is_needed, no_column
 from pipeline.ingest.readers.json_limits import ALWAYS_FITS_BYTES, RecordMeter
 from pipeline.ingest.readers.rows import (
     BUFFER_BYTES,
@@ -18,7 +19,9 @@ from pipeline.ingest.readers.rows import (
     BrokenRow,
     ChatRecord,
     FileRow,
+    PlainRow,
     Span,
+    WithCells,
     field_at,
     ids_row,
     no_field,
@@ -100,23 +103,40 @@ def _streamed_rows(stream: BufferedReader, span: Span, source: Source) -> Iterat
 
 def _rows(record: Any, span: Span, number: int, source: Source, half_pair: str = "") -> Iterable[FileRow]:
     """A record's row, or those of a whole table as pandas writes it by default: each column's cells, by row number."""
-    row = _row(record, span, number, source, half_pair)
-    may_be_table = isinstance(row, BrokenRow | ChatRecord) and isinstance(record, dict)
+    read = _with_cells if source.template or source.group_by else _row
+    row = read(record, span, number, source, half_pair)
+    may_be_table = not isinstance(row, bytes) and isinstance(record, dict)
     columns = list(record.values()) if may_be_table else []
     if not columns or not all(
         isinstance(cells, dict) and cells and cells.keys() == columns[0].keys() for cells in columns
     ):
         return [row]
     if not all(map(str.isdecimal, columns[0])):
-        if isinstance(row, ChatRecord):
+        if not isinstance(row, BrokenRow):
             return [row]
         problem = 'each field holds an object. If pandas wrote this, use `to_json(orient="records", lines=True)`'
         return [BrokenRow(span, number, f"{problem}. Otherwise set text_field to a path such as article.body")]
     table = ({name: cells[index] for name, cells in record.items()} for index in columns[0])
-    return (_row(each, span, number, source, half_pair) for each in table)
+    return (read(each, span, number, source, half_pair) for each in table)
 
 
-def _row(record: Any, span: Span, number: int, source: Source, half_pair: str) -> FileRow:
+def _with_cells(record: Any, span: Span, number: int, source: Source, half_pair: str) -> FileRow:
+    row = _row(record, span, number, source, half_pair) if source.reads_text else b""
+    if isinstance(row, BrokenRow):
+        return row
+    fields, cells = record if isinstance(record, dict) else {}, {}
+    for column in source.columns:
+        try:
+            cells[column] = field_at(fields, column)
+        except KeyError:
+            if is_needed(column, source):
+                return BrokenRow(span, number, no_column(column, source, fields))
+    if half_pair and half_pair in json.dumps(cells, ensure_ascii=False, default=str):
+        return _half_pair(span, number, source)
+    return WithCells(row, number, cells)
+
+
+def _row(record: Any, span: Span, number: int, source: Source, half_pair: str) -> PlainRow | ChatRecord:
     if source.format == "chat":
         if half_pair and half_pair in json.dumps(record, ensure_ascii=False, default=str):
             return _half_pair(span, number, source)

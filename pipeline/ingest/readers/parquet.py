@@ -40,6 +40,8 @@ def parquet_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator
     file = pyarrow.parquet.ParquetFile(stream, buffer_size=BUFFER_BYTES, pre_buffer=False)
     names = arrow.names_to_read(file.schema_arrow.empty_table(), span, source)
     leaves = [i for i, leaf in enumerate(file.schema) if f"{leaf.path}.".startswith(tuple(f"{n}." for n in names))]
+    has_lists = any(file.schema.column(leaf).max_repetition_level for leaf in leaves)
+    is_plain_text = bool(leaves) and not has_lists and source.format not in ("chat", "tokens")
     columns, offset, rows_before = file.schema_arrow.names, 0, 0
     for index in range(file.num_row_groups):
         group = file.metadata.row_group(index)
@@ -49,8 +51,9 @@ def parquet_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator
             for leaf in () if span.file.lenient else leaves:
                 _refuse_huge_pages(stream, group.column(leaf), file.schema.column(leaf), span, source)
                 _refuse_huge_lists(stream, file, index, leaf, rows_before, span)
-            is_plain_text = len(leaves) == 1 and source.format not in ("chat", "tokens")
-            batch_rows = _safe_batch_rows(stream, group.column(leaves[0])) if is_plain_text else _ALWAYS_SAFE_ROWS
+            batch_rows = _ALWAYS_SAFE_ROWS
+            if is_plain_text:
+                batch_rows = min(_safe_batch_rows(stream, group.column(leaf)) for leaf in leaves)
             tables = _tables(file, index, names, batch_rows, rows_before, span, source)
             yield from arrow.table_rows(_between(tables, first, stop), columns, rows_before + first, span, source)
         offset += _stored_bytes(group)

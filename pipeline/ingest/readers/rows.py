@@ -1,8 +1,9 @@
 """What readers take and yield, and the words for what can be wrong with a row."""
 
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,15 +113,54 @@ class LabelledIds:
     labelled: np.ndarray
 
 
+@dataclass(frozen=True)
+class IdRows:
+    """Some rows of a column of ids, end to end."""
+
+    ids: np.ndarray
+    lengths: list[int]
+    is_packed: bool = False
+    """They are parts of a stream. Otherwise each is a document."""
+
+    def each(self) -> Iterator[np.ndarray]:
+        """Those that aren't empty."""
+        return (self.ids[start:stop] for start, stop in pairwise([0, *accumulate(self.lengths)]) if start < stop)
+
+
 # A document as valid UTF-8, which is empty for an empty or null one. With `format: tokens`, some ids.
-Row = bytes | np.ndarray | Conversation | LabelledIds | BrokenRow
-FileRow = Row | ChatRecord
+PlainRow = bytes | np.ndarray | IdRows | Conversation | LabelledIds | BrokenRow
 
 
-def ids_row(ids: list[int], labels: Any, span: Span, number: int) -> Row:
+class WithCells(NamedTuple):
+    """What a reader yields for a source that names other columns."""
+
+    row: PlainRow | ChatRecord
+    number: int
+    cells: dict[str, Any]
+
+
+class DescribedRow(NamedTuple):
+    """A row of a source that has `template` or `group_by`."""
+
+    row: Any
+    """A `PlainRow`. It alone decides whether the document is a duplicate."""
+    group: int
+    values: Mapping[str, bytes]
+    """Of the template's names."""
+
+
+Row = PlainRow | DescribedRow
+FileRow = Row | ChatRecord | WithCells
+
+
+def plain(row: Row) -> PlainRow:
+    return row.row if isinstance(row, DescribedRow) else row
+
+
+def ids_row(ids: list[int], labels: Any, span: Span, number: int) -> PlainRow:
     """`labels` are as transformers takes them: each is its id, or -100."""
     if labels is None or not ids:
-        return np.array(ids)
+        return IdRows(np.array(ids), [len(ids)])
     fits = isinstance(labels, list) and len(labels) == len(ids)
     if not fits or any(label != token and label != IGNORED for token, label in zip(ids, labels, strict=True)):
         problem = f"`labels` should have, for each id, that id or {IGNORED}. Don't shift them, or drop the column"
@@ -130,7 +170,7 @@ def ids_row(ids: list[int], labels: Any, span: Span, number: int) -> Row:
     return LabelledIds(span, number, np.array(ids), labelled)
 
 
-def checked(text: bytes, span: Span, number: int, source: Source) -> Row:
+def checked(text: bytes, span: Span, number: int, source: Source) -> bytes | BrokenRow:
     """`text`, which begins on line `number`, if it is valid."""
     if len(text) > MAX_DOCUMENT_BYTES:
         raise too_large(span, number)
@@ -160,8 +200,14 @@ def wrong_encoding(source: Source) -> str:
     return f"this is not {source.encoding} text. Set the source's encoding to the file's, such as cp1252 or utf-16"
 
 
+def listed_fields(fields: Iterable[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in list(fields)[:30]) or "none"
+
+
 def no_field(source: Source, fields: Iterable[str]) -> str:
-    names = ", ".join(repr(name[:40]) for name in list(fields)[:30]) or "none"
+    names = listed_fields(fields)
+    if not source.reads_text:
+        return f"there is no field {source.field[:40]!r} (the fields are: {names}). Check the source's template"
     if source.format == "chat":
         layouts = "messages, conversations, prompt with completion, or instruction with output"
         return (

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from pipeline.errors import UserError
+from pipeline.ingest.readers.columns import is_needed, no_column
 from pipeline.ingest.readers.conversations import LAYOUT_FIELDS
 from pipeline.ingest.readers.rows import (
     MAX_DOCUMENT_BYTES,
@@ -15,6 +16,7 @@ from pipeline.ingest.readers.rows import (
     ChatRecord,
     FileRow,
     Span,
+    WithCells,
     checked,
     no_field,
     too_large,
@@ -49,6 +51,11 @@ def csv_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[Fil
     start, header, column, dialect = _find_header(head, span, source)
     names = [name if name == source.field else name.lower() for name in header]
     reader = csv.reader(chain(head[start:], lines), strict=True, **dialect)
+    others = _other_columns(header, start + 1, span, source)
+
+    def with_cells(row: bytes | BrokenRow | ChatRecord, fields: list[str]) -> FileRow:
+        return WithCells(row, number, {name: as_utf8(fields[at]) for name, at in others.items()}) if others else row
+
     while True:
         number, row_length = start + reader.line_num + 1, 0
         try:
@@ -56,9 +63,10 @@ def csv_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[Fil
                 return
             is_whole = len(fields) >= len(header) and not any(fields[len(header) :])
             if is_whole and source.format != "chat":
-                yield checked(as_utf8(fields[column]), span, number, source)
+                yield with_cells(checked(as_utf8(fields[column]), span, number, source), fields)
             elif is_whole and any(fields):
-                yield ChatRecord(span, number, {name: cell for name, cell in zip(names, fields, strict=False) if name})
+                record = {name: cell for name, cell in zip(names, fields, strict=False) if name}
+                yield with_cells(ChatRecord(span, number, record), fields)
             elif "".join(fields).strip():
                 problem = f"the row has {len(fields)} fields and the header has {len(header)}"
                 yield BrokenRow(span, number, f"{problem}. Quote text that holds {dialect['delimiter']!r} or a newline")
@@ -66,6 +74,21 @@ def csv_rows(stream: BufferedReader, span: Span, source: Source) -> Iterator[Fil
             if "field limit" in str(error):
                 raise too_large(span, number) from None
             yield BrokenRow(span, number, f"the quoting is broken ({error}). Fix the row")
+
+
+def _other_columns(header: list[str], number: int, span: Span, source: Source) -> dict[str, int]:
+    """Where those are that `template` and `group_by` name. As for the text's, case counts only if it has to."""
+    places = {}
+    for column in source.columns:
+        found = [index for index, name in enumerate(header) if name == column]
+        found = found or [index for index, name in enumerate(header) if name.lower() == column.lower()]
+        if len(found) > 1:
+            raise UserError(f"{span.place(number)}: two columns are named {column!r}. Rename one.")
+        if found:
+            places[column] = found[0]
+        elif is_needed(column, source):
+            raise UserError(f"{span.place(number)}: {no_column(column, source, header)}.")
+    return places
 
 
 def _find_header(head: list[str], span: Span, source: Source) -> tuple[int, list[str], int, dict[str, Any]]:

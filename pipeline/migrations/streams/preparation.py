@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 from pipeline.corpus import opening
@@ -17,7 +18,7 @@ from pipeline.corpus.request import (
     unavailable,
     wanted_sources,
 )
-from pipeline.errors import MissingFiles
+from pipeline.errors import MissingFiles, UserError
 from pipeline.ingest.hub import is_on_hub
 from pipeline.ingest.inputs import Input, pinned_dataset_files
 from pipeline.listing.files import has_any_file
@@ -40,6 +41,7 @@ _LAST_FORMAT = 2
 def prepare(data: DataSettings, record: dict[str, Any], context: Context, order_seed: int | None = None) -> Corpus:
     """`record` is that of the run itself, of its parent, or of another run of its sweep."""
     cache, wanted = Cache(data.cache_dir), wanted_sources(data, context.sets)
+    _refuse_later_keys(wanted)
     workspace = opening.workspace_for(data, [Entry(each, None) for each in wanted], cache)
     with workspace.opened():
         tokenizer = opening.earlier_tokenizer(data, record, context, cache)
@@ -82,6 +84,15 @@ def prepare(data: DataSettings, record: dict[str, Any], context: Context, order_
     }
     written |= {} if order_seed is None else {"order_seed": order_seed}
     return Corpus(tokenizer, prepared, partial(dict, written), version, order_seed=order_seed)
+
+
+def _refuse_later_keys(wanted: Sequence[Wanted]) -> None:
+    for each, key in product(wanted, ("group_by", "template")):
+        if getattr(each.source, key):
+            raise UserError(
+                f"The source {each.name} has {key}, and this run has to keep an earlier release's rules for its data, "
+                "which lack that. Leave it out, or start a new run from the model with model.init_from."
+            )
 
 
 def missing(data: DataSettings, record: dict[str, Any], context: Context) -> list[str]:

@@ -128,6 +128,13 @@ class Recipe(Settings):
                 raise ValueError(f"{key} has fim, and only training text is rearranged. Leave it out there")
         return self
 
+    @model_validator(mode="after")
+    def _benchmarks_are_plain_text(self) -> Self:
+        for key in ("group_by", "template"):
+            if any(getattr(source, key) for source in self.data.decontaminate or ()):
+                raise ValueError(f"data.decontaminate has {key}, and only its words are looked for. Leave it out there")
+        return self
+
     @property
     def branches_from_trainer(self) -> bool:
         """Whether `train.branch_from` is a checkpoint of transformers' Trainer. It is then `model.init_from` too."""

@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from pipeline.listing.globs import braces_as_wildcards
+from pipeline.recipe.document_template import PATH, DocumentTemplate, parse_template
 from pipeline.recipe.values import (
     Count,
     Decides,
@@ -76,6 +77,12 @@ class Source(Settings):
     takes a sample of that many tokens from all over the source, before duplicates and the like are left out."""
     skip_bad_rows: bool | None = None
     """Overrides `data.skip_bad_rows` for this source."""
+    group_by: Annotated[str, Field(min_length=1)] | None = None
+    """`folder`, the first below the glob's fixed part, or a column's name. A
+    [group](reference/validation.md#holding-out-whole-groups) is held out whole, or not at all."""
+    template: str | None = None
+    """How to [write each document](reference/data.md#putting-a-path-or-other-columns-into-documents), such as
+    `"# {path}\\n{text}"`. It can name any column, and the file's path below the glob's fixed part."""
     fim: Share = 0.0
     """The share of its documents that are rearranged for [fill-in-the-middle](reference/code.md), such as 0.5."""
 
@@ -110,6 +117,32 @@ class Source(Settings):
             raise ValueError("has fim, which would take its conversations apart. Leave fim out of this source")
         return self
 
+    @model_validator(mode="after")
+    def _template_is_for_text(self) -> Self:
+        if self.document_template and self.format in ("chat", "tokens"):
+            remedy = "Conversations have data.chat_template" if self.format == "chat" else "Ids have no text"
+            raise ValueError(f"has a template, which doesn't apply to `format: {self.format}`. {remedy}. Leave it out")
+        return self
+
+    @property
+    def document_template(self) -> DocumentTemplate | None:
+        return None if self.template is None else parse_template(self.template, self.text_field)
+
+    @property
+    def group_column(self) -> str | None:
+        return None if self.group_by == "folder" else self.group_by
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that `template` and `group_by` name."""
+        named = self.document_template.columns if self.document_template else ()
+        return list(dict.fromkeys(filter(None, (*named, self.group_column))))
+
+    @property
+    def reads_text(self) -> bool:
+        """False if a template makes its documents of other columns alone."""
+        return self.template is None or parse_template(self.template, self.text_field).has_text
+
     @property
     def token_count(self) -> int | None:
         """`max_tokens`, if that is a number."""
@@ -117,7 +150,9 @@ class Source(Settings):
 
     @property
     def field(self) -> str:
-        """`text_field`, whose default depends on the format."""
+        """`text_field`, whose default depends on the format. If no text is read, a column that every row has."""
+        if not self.reads_text:
+            return next(column for column in self.columns if column != PATH)
         return "input_ids" if self.format == "tokens" and self.text_field == "text" else self.text_field
 
     @property
