@@ -29,7 +29,7 @@ def import_data(flags: Flags, block_size: int, notes: list[str]) -> dict[str, An
     percentage = flags.integer("validation_split_percentage", 5)
     share = 0 if validation else percentage / 100
     if 0 < share < 1:
-        notes.append(f"{share:.0%} is held out from all over the text. run_clm held out its first rows.")
+        notes.append(f"{share:.0%} of the text is held out by our own rule. run_clm held out its first rows.")
     if (samples := flags.integer("max_train_samples")) and share < 1:
         train["max_tokens"] = math.ceil(samples * block_size / (1 - share))
         notes.append("max_tokens takes a sample from all over the text. --max_train_samples took its first blocks.")

@@ -163,6 +163,8 @@ def test_an_optimizer_that_cannot_be_taken_over_is_refused(change, message):
 def test_a_mistaken_branch_or_run_dir_is_refused_with_what_to_do():
     Path("out/checkpoint-3/optimizer.pt").unlink()
     Path("out/checkpoint-10").mkdir()
+    Path("odd").mkdir()
+    Path("odd/trainer_state.json").write_text('{"global_step": 2.5}')
     Path("megatron/iter_0001000").mkdir(parents=True)
     branch = "train.branch_from=out/checkpoint-2"
     for overrides, message in [
@@ -171,6 +173,7 @@ def test_a_mistaken_branch_or_run_dir_is_refused_with_what_to_do():
         (["train.branch_from=out"], "such as out/checkpoint-3"),
         (["train.branch_from=out/checkpoint-3"], "has no optimizer.pt"),
         (["train.branch_from=out/checkpoint-10"], "not a whole checkpoint"),
+        (["train.branch_from=odd"], "trainer_state.json is missing or unreadable"),
         ([branch, "train.steps=2"], "is at step 2"),
         ([branch, "optimizer.name=muon"], "optimizer.name is muon"),
         ([branch, "model.n_layer=3"], "but train.branch_from out/checkpoint-2 has 2"),
