@@ -22,6 +22,8 @@ from pipeline.store.tokens import Tokens
 _READERS = 64
 # Reads from the page cache take a twentieth of this, and handing them to threads would only slow them.
 _SLOW_READ_SECONDS = 2e-4
+# An order finds this many blocks in about the time that it takes for one.
+_BLOCKS_FOUND_AT_ONCE = 256
 
 
 class Batch(NamedTuple):
@@ -71,12 +73,11 @@ class Loader:
 
     def steps(self, order: BlockOrder, positions: range, fim: FillInTheMiddle | None = None) -> Iterator[list[Batch]]:
         """One step's micro-batches for each position in `positions`, whose own step is the batch in blocks."""
-        blocks = positions.step
+        blocks, share = positions.step, self.processes.share(positions.step)
+        places = _blocks_by_step(order, positions, share)
 
         def read(start: int, readers: ThreadPoolExecutor) -> Batch:
-            share = self.processes.share(blocks)
-            places = order.blocks(start, start + blocks, share)
-            return self._read(places, self.passes(blocks), readers, fim, range(start, start + blocks)[share])
+            return self._read(next(places), self.passes(blocks), readers, fim, range(start, start + blocks)[share])
 
         return map(self._split, _one_ahead(read, positions))
 
@@ -140,6 +141,18 @@ class Loader:
         if len(batch.sources) == self.micro_batch_size:
             return [batch]
         return list(map(Batch, *(tensor.split(self.micro_batch_size) for tensor in batch)))
+
+
+def _blocks_by_step(order: BlockOrder, positions: range, share: slice) -> Iterator[list[Block]]:
+    """That `share` of each step's blocks. Those of small steps are found for several steps at once."""
+    size = positions.step
+    steps = _BLOCKS_FOUND_AT_ONCE // size
+    if steps < 2:
+        yield from (order.blocks(start, start + size, share) for start in positions)
+        return
+    for start in positions[::steps]:
+        found = order.blocks(start, min(start + steps * size, positions[-1] + size))
+        yield from (found[first : first + size][share] for first in range(0, len(found), size))
 
 
 def _one_ahead(read: Callable[[int, ThreadPoolExecutor], Batch], keys: Iterable[int]) -> Iterator[Batch]:
