@@ -145,7 +145,7 @@ def _take(
                 size += len(row) if isinstance(row, bytes) else _size_of(row)
                 if described:
                     usable.described.append(described)
-                    size += sum(len(value) for value in described.values.values() if value is not row)
+                    size += sum(map(len, described.values.values()))  # The text is held twice, too.
             elif row is not None:
                 batch.empty += 1
             batch.rows += 1

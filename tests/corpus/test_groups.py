@@ -97,7 +97,7 @@ def test_the_folder_is_the_first_below_the_fixed_part_of_any_kind_of_pattern():
 
 
 def test_a_number_is_one_group_however_it_is_stored_and_rows_without_a_group_are_trained_on(capsys):
-    for name, kind in {"a.jsonl": int, "a.parquet": float, "a.csv": " {} ".format}.items():
+    for name, kind in {"a.jsonl": int, "a.parquet": float, "a.csv": " {}.0 ".format}.items():
         records = [{"text": f"{text} {name}", "repo": kind(NAMES.index(group))} for group, text in ROWS[:50]]
         table(name, [*records, {"text": f"orphan of {name}", "repo": None}])
     source = prepared({"files": "a.*", "group_by": "repo"}, validation=0.5)
@@ -109,6 +109,12 @@ def test_a_number_is_one_group_however_it_is_stored_and_rows_without_a_group_are
         prepared(table("b.jsonl", [{"text": text, "repo": ""} for _, text in ROWS]), validation=0.1)
     with pytest.raises(UserError, match="is read as text, so there is no field 'repo'"):
         prepared(repositories() | {"group_by": "repo"})
+
+
+def test_the_spellings_of_a_name_are_one_group():
+    names = ["Caf\xe9", "cafe\u0301", " CAF\xc9", "other"]
+    source = prepared(table("a.jsonl", records_of(zip(names * 5, sentences(20), strict=True))), validation=0.2)
+    assert source.outcome.groups == 2
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Iterable, Iterator
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -239,7 +240,7 @@ def _own_rows(
         lengths = [length or 0 for length in pyarrow.compute.list_value_length(column).to_pylist()]
         ids = column.flatten().to_numpy(zero_copy_only=False)
         if source.columns:
-            yield from (IdRows(each, [len(each)]) for each in np.split(ids, np.cumsum(lengths)[:-1]))
+            yield from (IdRows(ids[a:b], [b - a]) for a, b in pairwise([0, *accumulate(lengths)]))
         else:
             yield IdRows(ids, lengths)
     else:

@@ -3,8 +3,11 @@
 import datetime
 import json
 import math
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 import xxhash
@@ -26,6 +29,8 @@ from pipeline.listing.files import RECORD_FORMATS
 from pipeline.recipe.document_template import PATH, TEXT
 from pipeline.recipe.schema import Source
 from pipeline.store.documents import NO_GROUP
+
+_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0")  # in a CSV file
 
 
 def is_needed(column: str, source: Source) -> bool:
@@ -64,7 +69,7 @@ def described(rows: Iterable[FileRow], span: Span, source: Source, findings: Fin
         if has_path and (origin := PATH_OF_ROW if PATH in values else PATH_OF_FILE) not in origins_of_paths:
             origins_of_paths.add(origin)
             findings.note(origin, 1, first=file.location)
-        group = _group_named(values[group_column].strip()) if group_column else of_folder
+        group = _group_named(values[group_column]) if group_column else of_folder
         if template and isinstance(row, bytes):
             values = {PATH: path, **values, TEXT: row}
             if not template.has_text:
@@ -75,9 +80,15 @@ def described(rows: Iterable[FileRow], span: Span, source: Source, findings: Fin
         yield DescribedRow(row, group, values)
 
 
+@lru_cache(maxsize=2**16)
 def _group_named(name: bytes) -> int:
-    """This is a stored format: the hash decides which groups are held out."""
-    return xxhash.xxh3_64_intdigest(name) if name else NO_GROUP
+    """Spellings of one name are one group, since to join two is safe and to divide one is not.
+
+    This is a stored format: the hash decides which groups are held out.
+    """
+    folded = unicodedata.normalize("NFKC", name.decode()).strip().casefold()
+    whole_number = _WHOLE_NUMBER.fullmatch(folded)
+    return xxhash.xxh3_64_intdigest((whole_number[1] if whole_number else folded).encode()) if folded else NO_GROUP
 
 
 def _as_text(cell: Any) -> bytes:

@@ -154,7 +154,11 @@ def _row(record: Any, span: Span, number: int, source: Source, half_pair: str) -
             return _half_pair(span, number, source)
     if source.format == "tokens" and isinstance(value, list) and set(map(type, value)) <= {int}:
         return ids_row(value, record.get("labels") if isinstance(record, dict) else None, span, number)
-    wanted = "a list of ids" if source.format == "tokens" else "text. Check text_field, or set format to tokens or chat"
+    wanted = (
+        "a list of ids, which are whole numbers"
+        if source.format == "tokens"
+        else "text. Check text_field, or set format to tokens or chat"
+    )
     problem = f"{repr(field) if isinstance(record, dict) else 'the row'} is {_KINDS.get(type(value), 'a number')}"
     return b"" if value is None else BrokenRow(span, number, f"{problem}, not {wanted}")
 

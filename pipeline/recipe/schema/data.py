@@ -133,10 +133,11 @@ class Source(Settings):
         return None if self.group_by == "folder" else self.group_by
 
     @property
-    def columns(self) -> list[str]:
+    def columns(self) -> tuple[str, ...]:
         """Those that `template` and `group_by` name."""
-        named = self.document_template.columns if self.document_template else ()
-        return list(dict.fromkeys(filter(None, (*named, self.group_column))))
+        template, group = self.document_template, self.group_column
+        named = template.columns if template else ()
+        return named if group is None or group in named else (*named, group)
 
     @property
     def reads_text(self) -> bool:
@@ -151,7 +152,7 @@ class Source(Settings):
     @property
     def field(self) -> str:
         """`text_field`, whose default depends on the format. If no text is read, a column that every row has."""
-        if not self.reads_text:
+        if self.template and not self.reads_text:
             return next(column for column in self.columns if column != PATH)
         return "input_ids" if self.format == "tokens" and self.text_field == "text" else self.text_field
 
