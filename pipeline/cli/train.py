@@ -28,9 +28,12 @@ def train(recipe: RecipeName, overrides: Overrides = None, launch: LaunchOption 
     from pipeline.recipe import load_recipe
     from pipeline.training.train import train
 
-    result = train(load_recipe(recipe, overrides or ()), launch=launch)
+    loaded = load_recipe(recipe, overrides or ())
+    result = train(loaded, launch=launch)
     if Processes.from_launcher().is_main:
-        print(_stopped(result) if result.state == "stopped" else _finished(result))
+        from pipeline.training.generation_settings import is_chat_model  # It imports transformers.
+
+        print(_stopped(result) if result.state == "stopped" else _finished(result, is_chat_model(loaded)))
 
 
 @app.command()
@@ -98,7 +101,7 @@ def _diverged(run_dir: Path, summary: "Summary", work: str) -> str:
     return f"{run_dir} {what}.{kept}\nTry a lower optimizer.lr. `{report}` shows when it rose."
 
 
-def _finished(result: "TrainResult") -> str:
+def _finished(result: "TrainResult", chats: bool = False) -> str:
     summary, run = result.summary or {}, shlex.quote(str(result.run_dir))
     work = f"{summary['steps']:,} steps and {summary['tokens']:,} tokens in {duration(summary['seconds'])}"
     if summary.get("diverged"):
@@ -134,10 +137,11 @@ def _finished(result: "TrainResult") -> str:
             f"A sample, prompted with {sample['prompt']!r}:",
             *(f"  | {line}" for line in shown[:_SAMPLE_LINES]),
         ]
+    asking = "--chat --prompt 'a question'" if chats else "--prompt 'some text'"
     lines += [
         "",
         f"The model is in {result.run_dir / 'model'}. Try next:",
-        f"  pipeline generate {run} --prompt 'some text'",
+        f"  pipeline generate {run} {asking}",
         f"  pipeline inspect {run} 'some text'",
         f"  pipeline eval {run} FILE",
         f"  pipeline report {run}",

@@ -67,6 +67,8 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, engine: Engine, threads: int) -> None:
         self._tokenizer, self._engine, self.threads = tokenizer, engine, threads
         self._composes = engine == "gigatoken" and tokenizer.normalizer in _NFC
+        lacking = _lacking_bytes(tokenizer) if engine == "gigatoken" else b""
+        self._lacking_byte = re.compile(b"[%s]" % re.escape(lacking)) if lacking else None
         self._gigatoken: Any = None
         self._bytes_seen = 0
 
@@ -76,6 +78,8 @@ class Encoder:
         if self._engine == "tokenizers":
             return self._with_tokenizers(texts)
         disputed = [not text.isascii() and self._is_disputed(text) for text in texts]
+        if self._lacking_byte:
+            disputed = list(map(any, zip(disputed, map(self._lacking_byte.search, texts), strict=True)))
         if not any(disputed):
             return self._with_gigatoken(texts)
         slow = iter(self._with_tokenizers(list(compress(texts, disputed))))
@@ -130,4 +134,15 @@ def _load_gigatoken(tokenizer: Tokenizer) -> Any:
         spec["added_tokens"] = [token for token in spec["added_tokens"] if not token["special"]]
     if spec["normalizer"] in _NFC:  # It is only given text that is NFC already.
         spec["normalizer"] = None
+    # It needs a token for every byte, which SmolLM2 doesn't have. It is given no text with the others.
+    for number, byte in enumerate(_lacking_bytes(tokenizer), tokenizer.vocab_size):
+        spec["model"]["vocab"][bytes_tokenizer().backend.id_to_token(byte)] = number
     return gigatoken.Tokenizer.from_json(orjson.dumps(spec)).backend
+
+
+def _lacking_bytes(tokenizer: Tokenizer) -> bytes:
+    """Those for which a byte-level tokenizer has no token."""
+    if not tokenizer.is_byte_level:
+        return b""
+    spelling = bytes_tokenizer().backend.id_to_token
+    return bytes(byte for byte in range(256) if tokenizer.backend.token_to_id(spelling(byte)) is None)

@@ -149,13 +149,16 @@ class Tokenizer:
     def token_bytes(self) -> np.ndarray:
         """The bytes of text that each id stands for. A special token stands for none."""
         sizes = np.zeros(self.vocab_size, np.uint32)
-        for token, number in self.backend.get_vocab().items():
-            spelled = re.sub("^<0x..>$", "?", token).replace("\u2581", " ").removeprefix("##")
-            starts_word = isinstance(self.backend.model, tokenizers.models.WordPiece) and spelled == token
-            sizes[number] = len(token) if self.is_byte_level else len(spelled.encode()) + starts_word
+        vocab = self.backend.get_vocab()
+        sizes[list(vocab.values())] = list(map(len if self.is_byte_level else self._bytes_of_piece, vocab))
         for number, added in self.backend.get_added_tokens_decoder().items():
             sizes[number] = 0 if added.special else len(added.content.encode())
         return sizes
+
+    def _bytes_of_piece(self, token: str) -> int:
+        spelled = re.sub("^<0x..>$", "?", token).replace("\u2581", " ").removeprefix("##")
+        starts_word = spelled == token and isinstance(self.backend.model, tokenizers.models.WordPiece)
+        return len(spelled.encode()) + starts_word
 
     @cached_property
     def digest(self) -> str:

@@ -108,12 +108,10 @@ def test_a_chat_stage_may_have_longer_conversations_than_the_first_stage_could(c
     first = "{name: text, steps: 2, weights: {corpus: 1}}"
     stages = f"stages=[{first}, {{name: some, steps: 2, block_size: 64, weights: {{chats: 1}}}}]"
     longer = "stages.2={name: chat, steps: 20, block_size: 128}"
-    with pytest.raises(
-        UserError, match=r"chats\.jsonl, line 13: it has 66 tokens, and must fit whole in a block of 64"
-    ):
+    with pytest.raises(UserError, match=r"chats\.jsonl, line 13: not even its first answer ends within a block of 64"):
         train_here(data, stages, "eval.samples=0")
     train_here(data, stages, longer, "eval.samples=0")
-    assert "8 conversations of chats are too long for this stage" in capsys.readouterr().err
+    assert "8 conversations of chats are longer than this stage's blocks of 64" in capsys.readouterr().err
     asked = Counter(
         n
         for step in range(3, 25)

@@ -5,7 +5,8 @@ held-out split, a task's text, and a start token inside a document. `3-tensor` w
 parallelism. `3-staged` stopped in its second stage, and its last has rates that a new recipe may no longer ask for.
 `3-rotary-gemma3` and `3-rotary-olmo3` have rotary settings that their release stored where the model doesn't read them.
 `3-mirror` is what is left when the machine is lost: a mirror and the raw files, but no run folder and no cache. So is
-`3-id-rows`, whose rows of ids its release joined into one stream."""
+`3-id-rows`, whose rows of ids its release joined into one stream. `3-chat-files` has its raw files and no cache. Today
+its template would add other markers, and its rows would get other labels."""
 
 import json
 import shutil

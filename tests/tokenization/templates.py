@@ -53,6 +53,10 @@ TEMPLATES = {
         "<|end_response|><|end_turn|>{% endgeneration %}{% else %}{{ m.content }}<|end_turn|>{% endif %}{% endfor %}"
         "{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
     ),
+    "inkling": (  # Reasoning is a message of its own, so the end of a message doesn't stop the model.
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.thinking + '<|end|><|assistant|>' if m.thinking }}{{ m.content }}"
+        "<|end|>{{ '<|yield|>' if m.role == 'assistant' }}{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"
+    ),
     "alpaca": (  # It has no special token.
         "{% for m in messages %}{{ m.role + ': ' + m.content + '\\n\\n' }}{% endfor %}"
         "{% if add_generation_prompt %}assistant: {% endif %}"

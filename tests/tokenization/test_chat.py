@@ -88,6 +88,7 @@ SCHEMA, ADD = json.dumps(TOOLS[0]), '<call>add{"a": 1.5}</call>'
             chat(turns("Q", "A", "R", "B", system="S")),
             ["[INST]S Q[/INST]⟦ A<|endoftext|>⟧", "[INST]Q[/INST] A<|endoftext|>[INST]S R[/INST]⟦ B<|endoftext|>⟧"],
         ),
+        ("inkling", chat(THOUGHTS[:2]), ["<|user|>Q<|end|><|assistant|>⟦T<|end|><|assistant|>A<|end|><|yield|>⟧"]),
         ("r1", chat(INLINE[:2]), ["<|user|>Q<|assistant|><think>\n⟦T\n</think>\n\nA<|endoftext|>⟧"]),
         (
             "alpaca",
@@ -210,10 +211,13 @@ TWO_CALLS = [*turns("Q"), said("assistant", tool_calls=[CALL, CALL])]
         (ONLY_TWO_ROLES, chat([said("developer", "S"), *turns("Q", "A")]), "the role developer"),
         ("chatml", chat(turns("Q", "A"), custom_instructions="Be brief."), "chat_template_kwargs.custom_instructions"),
         (TEMPLATES["llama"].replace("| trim", "[:20]"), chat(turns("Q", "word " * 9)), "text of the assistant's"),
+        (TEMPLATES["inkling"].replace("<|yield|>", ""), chat(THOUGHTS), "inside an answer, and a model would stop"),
         ("qwen3", chat(THOUGHTS, enable_thinking=False), "already closed it with </think>"),
         ("{% for m in messages %}\n{{ m.content + 1 }}{% endfor %}", chat(CHAT), r"fails in its line 2 \(TypeError"),
         ("{{ messages.append(1) }}", chat(CHAT), "SecurityError"),
         ("{{ messages[0].__class__.__mro__ }}", chat(CHAT), "SecurityError"),
+        ("{{ namespace().__class__.__mro__ }}", chat(CHAT), "SecurityError"),
+        ("{{ '{0.__class__.__mro__}'.format(messages) }}", chat(CHAT), "SecurityError"),
         ("{{ namespace(__html__=messages) }}", chat(CHAT), "SecurityError"),
     ],
 )

@@ -167,6 +167,18 @@ def test_gigatoken_runs_only_where_it_agrees(capsys, monkeypatch):
     assert "with tokenizers (gigatoken disagrees" in capsys.readouterr().err
 
 
+def test_gigatoken_runs_a_tokenizer_that_lacks_some_bytes():
+    """As SmolLM2's does. `tokenizers` drops them."""
+    spec = json.loads(TRAINED.spec)
+    for byte in (4, ord("^")):
+        spec["model"]["vocab"][f"unused{byte}"] = spec["model"]["vocab"].pop(BYTES.backend.id_to_token(byte))
+    tokenizer = load_tokenizer(saved(tokenizers.Tokenizer.from_str(json.dumps(spec)), eos_token="<|endoftext|>"))
+    assert encoder.try_engines(tokenizer, TEXTS).engine == "gigatoken"
+    texts = [*TEXTS, "a\x04b", "x^2", "\x04"]
+    found = encoder.Encoder(tokenizer, "gigatoken", 1).encode([text.encode() for text in texts])
+    assert list(map(np.ndarray.tolist, found)) == tokenizer.encode_batch(texts) and not len(found[-1])
+
+
 def bare_tokenizer() -> tokenizers.Tokenizer:
     """Bytes, and two special tokens, neither of which is said to be the EOS."""
     spec = json.loads(BYTES.spec) | {"added_tokens": []}

@@ -76,7 +76,8 @@ def test_a_template_file_brings_its_special_tokens_to_a_tokenizer_that_we_train(
     train_tokenizer([prose()], 270, "mine.jinja").save("saved")
     ours, stock = load_tokenizer("saved"), transformers.AutoTokenizer.from_pretrained("saved")
     assert (len(stock), stock.chat_template) == (270, template)
-    assert stock.encode("<|endoftext|><|sep|><|done|>") == [267, 268, 269] and ours.stop_ids == [269, 267]
+    assert stock.encode("<|endoftext|><|sep|><|done|><|user|><|assistant|><|system|>") == list(range(264, 270))
+    assert ours.stop_ids == [266, 264]
     with pytest.raises(UserError, match="should be `chatml` or a Jinja file"):
         load_tokenizer("bytes", chat_template="chatlm")
 

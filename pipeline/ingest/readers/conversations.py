@@ -51,6 +51,8 @@ class _Fields:
         return None if value == "" else value
 
     def take_parsed(self, name: str, kind: type, what: str) -> Any:
+        if name not in self.left:
+            return None
         value = parsed(self.take(name), repr(name))
         if not isinstance(value, kind | None):
             raise ValueError(f"{name!r} should be {what}")
@@ -123,14 +125,17 @@ def _listed(value: Any, name: str) -> list[Turn]:
         raise ValueError(f"{name!r} should be a list of messages")
     turns: list[Turn] = []
     for turn in map(read_turn, value):
-        before = turns[-1] if turns else turn._replace(message={"role": None})
-        is_bare_call = turn.is_only_a_call and not turn.message["content"] and "reasoning_content" not in turn.message
-        if is_bare_call and before.message["role"] == "assistant" and before.mark == turn.mark:
-            calls = [*before.message.get("tool_calls", ()), *turn.message.get("tool_calls", ())]
-            before.message["tool_calls"] = calls
+        if turn.is_only_a_call and turns and _belongs_to(turns[-1], turn):
+            answer = turns[-1].message
+            answer["tool_calls"] = [*answer.get("tool_calls", ()), *turn.message.get("tool_calls", ())]
         else:
             turns.append(turn)
     return turns
+
+
+def _belongs_to(before: Turn, call: Turn) -> bool:
+    is_bare = not call.message["content"] and "reasoning_content" not in call.message
+    return is_bare and before.message["role"] == "assistant" and before.mark == call.mark
 
 
 def _said(value: Any, role: str) -> list[Turn]:

@@ -41,6 +41,10 @@ class Turn(NamedTuple):
 def read_turn(turn: Any) -> Turn:
     if not isinstance(turn, dict):
         raise ValueError("each message should have a role and content, or from and value")
+    if len(turn) == 2:  # Nearly all have only a role and its text, which is several times as quick to read.
+        speaker, text = turn.get("role") or turn.get("from"), turn.get("content") or turn.get("value")
+        if isinstance(speaker, str) and isinstance(text, str) and _ROLES.get(speaker, _CALL) != _CALL:
+            return Turn({"role": _ROLES[speaker], "content": text})
     if turn.keys() - _KNOWN_KEYS:
         _refuse_unknown_keys(turn)
     given_role = _one_of(turn, ("role", "from"))

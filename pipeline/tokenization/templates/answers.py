@@ -36,9 +36,12 @@ def exchange_at(template: ChatTemplate, chat: Chat, index: int) -> Exchange:
     written = whole[len(prompt) :] if whole.startswith(prompt) else _answer_alone(template, chat, index)
     ending = template.ending_of(chat.messages[index])
     answer, token, after = written.rpartition(ending.token)
-    if token:
-        return Exchange(prompt, answer + token, after)
-    return Exchange(prompt, written.removesuffix(ending.closing) + ending.replacement, "")
+    if not token:
+        answer, token, after = written.removesuffix(ending.closing), ending.replacement, ""
+    for stop in template.stop_tokens:
+        if stop in answer:
+            raise RefusedByTemplate(f"the chat template writes {stop} inside an answer, and a model would stop there")
+    return Exchange(prompt, answer + token, after)
 
 
 def sequences_of(exchanges: Iterable[Exchange]) -> list[list[str]]:

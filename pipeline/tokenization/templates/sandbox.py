@@ -10,10 +10,15 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_HARMLESS_ATTRIBUTES: dict[type, frozenset[str]] = {
+    str: frozenset(("split", "strip", "lstrip", "rstrip", "startswith", "endswith", "replace")),
+    LoopContext: frozenset(("first", "last", "index", "index0")),
+}
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -21,20 +26,17 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-        self._verdicts: dict[tuple[type, str], bool] = {}
         self.filters["tojson"] = _to_json
         self.globals.update(raise_exception=_raise_exception, namespace=_PublicNamespace, dict=_dict)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _HARMLESS_ATTRIBUTES.get(type(obj), ()):
+            return getattr(obj, attribute)
+        if type(obj) is _PublicNamespace and not attribute.startswith("_") and hasattr(obj, attribute):
+            return getattr(obj, attribute)  # The template put it there.
         return super().getattr(obj, attribute)
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        key = type(obj), attr  # Jinja's verdict depends on nothing else.
-        if key not in self._verdicts:
-            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
-        return self._verdicts[key]
 
     def make_globals(self, d: Any) -> dict[str, Any]:
         """Jinja's own is a ChainMap, which each rendering would copy slowly."""

@@ -115,14 +115,26 @@ class ChatTemplate:
     @cached_property
     def _ending(self) -> Ending:
         closing = self._written_after(ANSWER, EXCHANGES[:2])
+        following = self._written_after(ANSWER, EXCHANGES[:3], prompts=True)
         if written := self._markers.findall(closing):
-            # Of several, such as Cohere's end of a response and end of a turn, it is the one that ends a question too.
-            after_question = self._markers.findall(self._written_after(QUESTION, EXCHANGES[:1], prompts=True))
-            likely = [*after_question[:1], self._variables.get("eos_token", ""), written[-1]]
-            token = next(token for token in likely if token in written)
+            token = self._last_of_turn(written, following.partition(FOLLOW_UP)[0])
             return Ending(token, token)
-        ending = self._opening_of_next_turn(closing, self._written_after(ANSWER, EXCHANGES[:3], prompts=True))
-        return ending or Ending(self._document_end, self._document_end, closing)
+        return self._opening_of_next_turn(closing, following) or Ending(self._document_end, self._document_end, closing)
+
+    def _last_of_turn(self, written: list[str], before_next_question: str) -> str:
+        """Of the markers after a last answer. Some may end the whole text, as Phi-3's do, or begin another turn.
+
+        The answer's own are the one that ends a question too, and any that only answers have, wherever they stand.
+        """
+        before, _, after = self._rendered(EXCHANGES[:1], prompts=True).partition(QUESTION)
+        ends_question = self._markers.findall(after)[:1]
+        own = [
+            token
+            for token in written
+            if token in ends_question or (token in before_next_question and token not in before + after)
+        ]
+        eos_token = self._variables.get("eos_token", "")
+        return own[-1] if own else eos_token if eos_token in written else written[-1]
 
     @cached_property
     def _call_ending(self) -> Ending:
@@ -149,11 +161,14 @@ class ChatTemplate:
         self, text: str, messages: Sequence[Message], prompts: bool = False, tools: list[Any] | None = None
     ) -> str:
         """Empty if the template refuses those messages, or leaves `text` out."""
+        _, found, after = self._rendered(messages, prompts, tools).rpartition(text)
+        return after if found else ""
+
+    def _rendered(self, messages: Sequence[Message], prompts: bool = False, tools: list[Any] | None = None) -> str:
         try:
-            _, found, after = self.try_on(messages, prompts, tools).rpartition(text)
+            return self.try_on(messages, prompts, tools)
         except RefusedByTemplate:
             return ""
-        return after if found else ""
 
     def _adapted(self, message: Message) -> Message:
         if "tool_calls" in message:
