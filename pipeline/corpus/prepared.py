@@ -137,6 +137,11 @@ class Corpus:
         return {source.name: source.rounds for source in self.sources if source.rounds}
 
     @property
+    def has_conversations(self) -> bool:
+        """Or rows of ids with `labels`, which are treated alike. They may be only validated on."""
+        return any(each.is_masked for each in (*self.trained.values(), *(each.stream for each in self.sets)))
+
+    @property
     def sets(self) -> list[ValidationSet]:
         return validation_sets(self.sources)
 

@@ -30,7 +30,7 @@ from pipeline.runs.records import RunRecord
 from pipeline.runs.rollbacks import read_rollbacks
 from pipeline.runs.sampler import Sampler
 from pipeline.store.cache import Cache, key_of
-from pipeline.terminal.console import say
+from pipeline.terminal.console import note_once, say
 from pipeline.tokenization.cache import Choice
 from pipeline.tokenization.tokenizer import Tokenizer, load_tokenizer
 
@@ -59,10 +59,7 @@ def prepare_corpus(recipe: Recipe, to_train: bool = True, one_per_block: bool = 
         known = replace(known, context=replace(known.context, one_per_block=True))
     if known.record and known.keeps_released_rules:
         corpus = released.prepare(recipe.data, known.record, known.context, known.order_seed)
-        is_masked = [each.is_masked for each in corpus.trained.values()] + [
-            each.stream.is_masked for each in corpus.sets
-        ]
-        if one_per_block and any(is_masked):
+        if one_per_block and corpus.has_conversations:
             raise UserError(
                 "This model can't keep packed conversations apart, and this run has to keep an earlier release's rules "
                 "for its data, which pack them. Start a new run from the model with model.init_from."
@@ -75,6 +72,11 @@ def prepare_corpus(recipe: Recipe, to_train: bool = True, one_per_block: bool = 
                 if to_train:
                     raise
                 say(f"warning: `train` will refuse this recipe. {error}")
+        if corpus.one_per_block and corpus.has_conversations:
+            note_once(
+                "this model can't keep packed conversations apart, so a block has one conversation and then padding. "
+                "The shorter data.block_size is, the less is wasted."
+            )
     if os.access((cache := Cache(recipe.data.cache_dir)).index, os.W_OK):
         path = str(Path(recipe.run_dir).absolute())
         cache.remember(f"run-{key_of(path)}", path)

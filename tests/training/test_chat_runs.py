@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
 from pipeline.cli import app
+from pipeline.terminal.console import note_once
 from pipeline.training.replay import read_step
 from tests.data.corpora import sentences
 from tests.runs_for_tests import curve, metrics, run_command, train_here
@@ -72,15 +73,19 @@ def test_a_model_that_cannot_keep_conversations_apart_gets_one_to_a_block(family
     write_chats("chats.jsonl", PAIRS[:4])
     write_chats("held.jsonl", PAIRS[30:34])
     model = {"architecture": family, "config": RECURRENT[family], "n_kv_head": 2, "initializer_range": 0.3}
-    data = {"sources": {"files": "chats.jsonl", "format": "chat"}, "validation": {"files": "held.jsonl", "format": "chat"}}
+    data = {
+        "sources": {"files": "chats.jsonl", "format": "chat"},
+        "validation": {"files": "held.jsonl", "format": "chat"},
+    }
     train_here(*CHAT, f"model={json.dumps(model)}", f"data={json.dumps(data)}", "train.steps=1", "optimizer.lr=1e-12")
     for key, pairs in (("loss", PAIRS[:4]), ("val_loss", PAIRS[30:34])):
         assert metrics()[-1][key] == pytest.approx(statistics.mean(answer_losses(pairs)), abs=1e-4)
 
 
-def test_prepare_packs_as_the_model_needs_and_a_branch_and_a_resume_keep_to_that(capsys):
+def test_prepare_packs_as_the_model_needs_and_a_branch_and_a_resume_keep_to_that():
     write_chats("chats.jsonl", PAIRS)
     common = *CHAT, MIXTURE, "model={architecture: lfm2, n_kv_head: 2, config: {layer_types: [conv, full_attention]}}"
+    note_once.cache_clear()
     shown = CliRunner().invoke(app, ["prepare", "recipe.yaml", *common, "--show", "1"])
     assert shown.stdout.count("⟦") == 1 and "one conversation" in shown.stderr
     train_here(*common, "train.steps=4", "run_dir=unbroken")
@@ -95,7 +100,7 @@ def test_prepare_packs_as_the_model_needs_and_a_branch_and_a_resume_keep_to_that
 def test_a_stage_learns_the_whole_turns_that_fit_in_its_blocks_and_resumes_exactly():
     rows = [{"messages": turns(f"{n}?", "short", "and?", "long " * 8)} for n in range(10, 30)]
     Path("chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    stages = "stages=[{name: short, steps: 2, block_size: 64}, {name: long, steps: 2}]"
+    stages = "stages=[{name: short, steps: 2, block_size: 64}, {name: long, steps: 2, block_size: 128}]"
     common = *CHAT, "data={sources: {files: chats.jsonl, format: chat}, validation: 0}", stages
     train_here(*common, "run_dir=unbroken")
     train_here(*common, "train.stop_at_step=1")
@@ -108,7 +113,7 @@ def test_a_stage_learns_the_whole_turns_that_fit_in_its_blocks_and_resumes_exact
 
 def test_a_runs_samples_ask_a_held_out_question_through_the_template():
     write_chats("chats.jsonl", [(question, "Quite so.") for question, _ in PAIRS[:30]])
-    write_chats("held.jsonl", [("Is it?", "Nobody knows.")])
+    write_chats("held.jsonl", [("Is it?", "Quite so.")])
     data = "data={sources: {files: chats.jsonl, format: chat}, validation: {files: held.jsonl, format: chat}}"
     settings = "eval={samples: 1, sample_tokens: 20, every_steps: 100}", "optimizer={lr: 2e-2, clip: 1}"
     done = CliRunner().invoke(app, ["train", "recipe.yaml", *CHAT, data, *settings, "train.steps=80"])
@@ -136,27 +141,32 @@ def test_a_mixture_of_text_and_conversations_resumes_exactly(blocks):
 
 
 @pytest.mark.slow
-def test_the_tutorial_leads_from_text_to_an_answer():
-    """Cut down to a little text, three functions and a smaller model."""
+def test_the_guide_leads_from_text_to_a_model_that_answers_thinks_and_calls_a_tool(capsys):
+    """Cut down to a little text, three functions, four sums and a smaller model."""
     page = (Path(__file__).parents[2] / "docs/guides/chat.md").read_text()
     blocks = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)
-    [script], [recipe] = ([text for kind, text in blocks if kind == wanted] for wanted in ("python", "yaml"))
-    Path("make_chats.py").write_text(script.replace("filter(str.isalpha, functions)", "('abs', 'len', 'id')"))
+    (making, asking), [recipe] = ([text for kind, text in blocks if kind == wanted] for wanted in ("python", "yaml"))
+    fewer = making.replace("name.isalpha()", "name in ('abs', 'len', 'id')").replace("range(10)", "(3, 8)")
+    Path("make_chats.py").write_text(fewer)
     Path("chat.yaml").write_text(recipe.replace("python://stdlib", "{files: corpus.txt, name: stdlib}"))
     smaller = [
-        "data.tokenizer={train: 400}",
-        "model.n_layer=1",
-        "model.n_embd=64",
-        "train.batch_tokens=512",
+        "data={tokenizer: {train: 400}, validation: 0}",
+        "model={n_layer: 1, n_embd: 64}",
+        "train.batch_tokens=768",
         "stages.text.steps=10",
-        "stages.chat.steps=140",
+        "stages.chat.steps=200",
+        "small_corpus=null",
         "trackers=[]",
     ]
-    commands = "".join(text for kind, text in blocks if kind == "sh")
-    for program, *arguments in map(shlex.split, commands.splitlines()):
+    printed = []
+    for program, *arguments in (shlex.split(text) for kind, text in blocks if kind == "sh"):
         if program == "python":
             run_command([sys.executable, *arguments])
             continue
         result = CliRunner().invoke(app, arguments + (smaller if "chat.yaml" in arguments else []))
         assert result.exit_code == 0, result.exception
-    assert result.stdout.strip() == len.__doc__
+        printed.append(result.stdout)
+    shown = [text for kind, text in blocks if kind == "text"]
+    assert printed[-2:] == shown[-2:] and shown[-2].strip() == len.__doc__
+    exec(asking, {})
+    assert capsys.readouterr().out == "It is 11.\n"
