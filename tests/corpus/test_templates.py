@@ -2,12 +2,15 @@
 
 import shutil
 
+import fsspec
 import pytest
 from pydantic import ValidationError
 
 from pipeline import UserError
 from pipeline.data.corpus import prepare
 from pipeline.ingest import parts
+from pipeline.ingest.documents import as_declared
+from pipeline.listing.files import InputFile
 from pipeline.recipe import Recipe, Source
 from pipeline.tokenization.tokenizer import bytes_tokenizer
 from tests.corpus.test_groups import table
@@ -134,3 +137,13 @@ def test_a_template_that_has_no_meaning_is_refused(keys, message):
 def test_text_to_decontaminate_against_has_neither_key(keys):
     with pytest.raises(ValidationError, match=f"data.decontaminate has {next(iter(keys))}"):
         Recipe(data={"sources": "a", "decontaminate": [{"files": "b", **keys}]}, train={"steps": 1})
+
+
+def test_urls_and_datasets_have_paths_too():
+    files = fsspec.filesystem("memory")
+    files.pipe({"/templates/repos/a/x.py": b"one", "/templates/repos/b/y.py": b"two"})
+    for pattern in ("memory://templates/repos", "memory://templates/repos/{a,b}/*.py", "memory://templates/repos/**"):
+        assert documents(pattern) == ["# a/x.py\none", "# b/y.py\ntwo"]
+    files.rm("/templates", recursive=True)
+    on_hub = InputFile(f"hf://datasets/me/code@{'0' * 40}/data/a.parquet", 1)
+    assert as_declared([on_hub], Source(hub="me/code", template=HEADER))[0].relative_path == "data/a.parquet"
