@@ -151,10 +151,10 @@ def test_the_guide_leads_from_text_to_a_model_that_answers_thinks_and_calls_a_to
     Path("chat.yaml").write_text(recipe.replace("python://stdlib", "{files: corpus.txt, name: stdlib}"))
     smaller = [
         "data={tokenizer: {train: 400}, validation: 0}",
-        "model={n_layer: 1, n_embd: 64}",
+        "model={n_layer: 2, n_embd: 64}",
         "train.batch_tokens=768",
         "stages.text.steps=10",
-        "stages.chat.steps=200",
+        "stages.chat={steps: 200, weights: {stdlib: 0, chats: 1, sums: 4}}",
         "small_corpus=null",
         "trackers=[]",
     ]
