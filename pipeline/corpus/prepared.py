@@ -139,7 +139,8 @@ class Corpus:
     @property
     def has_conversations(self) -> bool:
         """Or rows of ids with `labels`, which are treated alike. They may be only validated on."""
-        return any(each.is_masked for each in (*self.trained.values(), *(each.stream for each in self.sets)))
+        is_trained_on = any(rounds.is_masked for rounds in self.trained.values())
+        return is_trained_on or any(each.stream.is_masked for each in self.sets)
 
     @property
     def sets(self) -> list[ValidationSet]:

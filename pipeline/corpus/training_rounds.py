@@ -278,8 +278,9 @@ class TrainingRounds(Rounds):
         if copies := sum(each["left_out"]["held_out_copies"] for each in notes):
             copied = self._copied_by_set(notes)
             other = self.text.name if len(self._held_out_hashes) else "an earlier set"
+            verb = "validate" if len(copied) > 1 else "validates"
             say(
-                f"{self.text.name}: left out of training, since {', '.join(copied) or other} validates on "
+                f"{self.text.name}: left out of training, since {', '.join(copied) or other} {verb} on "
                 f"it: {copies:,} {'documents or passages' if copies > 1 else 'document or passage'}, with "
                 f"{sum(each['copied_tokens'] for each in notes):,} tokens. Held-out documents that had a copy or a "
                 f"near-copy there: {sum(copied.values()):,}."

@@ -67,7 +67,7 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, engine: Engine, threads: int) -> None:
         self._tokenizer, self._engine, self.threads = tokenizer, engine, threads
         self._composes = engine == "gigatoken" and tokenizer.normalizer in _NFC
-        lacking = _lacking_bytes(tokenizer) if engine == "gigatoken" else b""
+        lacking = bytes(_lacking_bytes(tokenizer).values()) if engine == "gigatoken" else b""
         self._lacking_byte = re.compile(b"[%s]" % re.escape(lacking)) if lacking else None
         self._gigatoken: Any = None
         self._bytes_seen = 0
@@ -135,14 +135,12 @@ def _load_gigatoken(tokenizer: Tokenizer) -> Any:
     if spec["normalizer"] in _NFC:  # It is only given text that is NFC already.
         spec["normalizer"] = None
     # It needs a token for every byte, which SmolLM2 doesn't have. It is given no text with the others.
-    for number, byte in enumerate(_lacking_bytes(tokenizer), tokenizer.vocab_size):
-        spec["model"]["vocab"][bytes_tokenizer().backend.id_to_token(byte)] = number
+    for number, spelling in enumerate(_lacking_bytes(tokenizer), tokenizer.vocab_size):
+        spec["model"]["vocab"][spelling] = number
     return gigatoken.Tokenizer.from_json(orjson.dumps(spec)).backend
 
 
-def _lacking_bytes(tokenizer: Tokenizer) -> bytes:
-    """Those for which a byte-level tokenizer has no token."""
-    if not tokenizer.is_byte_level:
-        return b""
-    spelling = bytes_tokenizer().backend.id_to_token
-    return bytes(byte for byte in range(256) if tokenizer.backend.token_to_id(spelling(byte)) is None)
+def _lacking_bytes(tokenizer: Tokenizer) -> dict[str, int]:
+    """Those for which a byte-level tokenizer has no token, by how it would spell them."""
+    alphabet = bytes_tokenizer().backend.get_vocab(with_added_tokens=False) if tokenizer.is_byte_level else {}
+    return {spelling: byte for spelling, byte in alphabet.items() if tokenizer.backend.token_to_id(spelling) is None}

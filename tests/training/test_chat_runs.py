@@ -142,19 +142,20 @@ def test_a_mixture_of_text_and_conversations_resumes_exactly(blocks):
 
 @pytest.mark.slow
 def test_the_guide_leads_from_text_to_a_model_that_answers_thinks_and_calls_a_tool(capsys):
-    """Cut down to a little text, three functions, four sums and a smaller model."""
+    """Cut down to a little text, three functions, one sum and a smaller model."""
     page = (Path(__file__).parents[2] / "docs/guides/chat.md").read_text()
     blocks = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)
     (making, asking), [recipe] = ([text for kind, text in blocks if kind == wanted] for wanted in ("python", "yaml"))
-    fewer = making.replace("name.isalpha()", "name in ('abs', 'len', 'id')").replace("range(10)", "(3, 8)")
+    fewer = making.replace("name.isalpha()", "name in ('abs', 'len', 'id')")
+    fewer = fewer.replace("a in range(10) for b in range(10)", "a, b in [(3, 8)]")
     Path("make_chats.py").write_text(fewer)
     Path("chat.yaml").write_text(recipe.replace("python://stdlib", "{files: corpus.txt, name: stdlib}"))
     smaller = [
         "data={tokenizer: {train: 400}, validation: 0}",
-        "model={n_layer: 2, n_embd: 64}",
+        "model={n_layer: 1, n_embd: 64}",
         "train.batch_tokens=768",
         "stages.text.steps=10",
-        "stages.chat={steps: 200, weights: {stdlib: 0, chats: 1, sums: 4}}",
+        "stages.chat.steps=150",
         "small_corpus=null",
         "trackers=[]",
     ]

@@ -43,7 +43,7 @@ class RefusedByTemplate(UserError):
 
 
 @dataclass(frozen=True)
-class Ending:
+class AnswerEnding:
     """How an answer ends. Where the template doesn't write `token`, `replacement` takes the place of its `closing`."""
 
     token: str
@@ -104,7 +104,7 @@ class ChatTemplate:
                 return prompt.rpartition(opening)[2].partition(closing)[0].strip()
         return prompt
 
-    def ending_of(self, answer: Message) -> Ending:
+    def ending_of(self, answer: Message) -> AnswerEnding:
         return self._call_ending if "tool_calls" in answer else self._ending
 
     @cached_property
@@ -113,13 +113,15 @@ class ChatTemplate:
         return list(dict.fromkeys((self._ending.token, self._call_ending.token)))
 
     @cached_property
-    def _ending(self) -> Ending:
+    def _ending(self) -> AnswerEnding:
         closing = self._written_after(ANSWER, EXCHANGES[:2])
         following = self._written_after(ANSWER, EXCHANGES[:3], prompts=True)
         if written := self._markers.findall(closing):
             token = self._last_of_turn(written, following.partition(FOLLOW_UP)[0])
-            return Ending(token, token)
-        return self._opening_of_next_turn(closing, following) or Ending(self._document_end, self._document_end, closing)
+            return AnswerEnding(token, token)
+        return self._opening_of_next_turn(closing, following) or AnswerEnding(
+            self._document_end, self._document_end, closing
+        )
 
     def _last_of_turn(self, written: list[str], before_next_question: str) -> str:
         """Of the markers after a last answer. Some may end the whole text, as Phi-3's do, or begin another turn.
@@ -137,25 +139,25 @@ class ChatTemplate:
         return own[-1] if own else eos_token if eos_token in written else written[-1]
 
     @cached_property
-    def _call_ending(self) -> Ending:
+    def _call_ending(self) -> AnswerEnding:
         call = [EXCHANGES[0], _calling(_ARGUMENTS if dict in self._argument_types else json.dumps(_ARGUMENTS))]
         closing, usual = self._written_after(ANSWER, call, tools=_TOOLS), self._ending
         written = self._markers.findall(closing)
         if not closing or usual.token in written:
             return usual
         if written and usual.token in self._written_after(ANSWER, EXCHANGES[:2]):  # as gpt-oss's <|call|>
-            return Ending(written[-1], written[-1])
+            return AnswerEnding(written[-1], written[-1])
         following = self._written_after(ANSWER, [*call, _TOOL_RESULT], prompts=True, tools=_TOOLS)
         ending = self._opening_of_next_turn(closing, following)
         return ending or usual
 
-    def _opening_of_next_turn(self, closing: str, following: str) -> Ending | None:
+    def _opening_of_next_turn(self, closing: str, following: str) -> AnswerEnding | None:
         """GLM's template has no end of a turn. Its models stop by writing the marker that begins the next one."""
         rest = following.removeprefix(closing)
         found = self._markers.search(rest)
         if found is None or rest[: found.start()].strip():
             return None
-        return Ending(found[0], rest[: found.end()])
+        return AnswerEnding(found[0], rest[: found.end()])
 
     def _written_after(
         self, text: str, messages: Sequence[Message], prompts: bool = False, tools: list[Any] | None = None
