@@ -2,6 +2,7 @@
 
 Copies are judged by *passage*. A passage is a whole document, or a window of a long one, since a copy of a part of that
 would never reach half of it. Each answer of a conversation is a passage too, whatever comes before and after it.
+A system prompt and its tools are in no passage, since different conversations share them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -77,14 +78,15 @@ class _Builder:
         self._documents.append(documents[has_words])
         self._document_count += int(has_words.sum())
 
-        run_counts = np.maximum(0, chunk.document_words + 1 - RUN_WORDS)
+        first_words = chunk.first_words_asked()
+        run_counts = np.maximum(0, chunk.first_words[1:] - first_words + 1 - RUN_WORDS)
         for index, key in enumerate(chunk.document_hashes.tolist()):
             if key in self._seen:
                 run_counts[index] = 0
             self._seen.add(key)
         document = np.repeat(np.arange(len(documents)), run_counts)
         place = np.arange(len(document)) - np.repeat(np.cumsum(run_counts) - run_counts, run_counts)
-        words = chunk.first_words[document] + place
+        words = first_words[document] + place
         runs = chunk.words.runs(RUN_WORDS)[words]
 
         longest_whole = np.full(len(documents), np.inf if chunk.is_masked else _LONG_DOCUMENT)

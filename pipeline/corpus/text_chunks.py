@@ -21,9 +21,9 @@ class TextChunk:
     def __init__(self, offset: int, tokens: np.ndarray, spelling: Spelling, is_masked: bool) -> None:
         self.offset, self.tokens, self.is_masked = offset, tokens, is_masked
         text, self._token_bytes = spelling.spell(tokens & marks.ID)
-        self.words = find_words(text)
+        self.words, self._bytes = find_words(text), np.frombuffer(text, np.uint8)
         if is_masked and len(self.words):  # A template's names for the speakers are no part of what was said.
-            follows_special = np.frombuffer(text, np.uint8)[self.words.starts - 1] == SPECIAL[0]
+            follows_special = self._bytes[self.words.starts - 1] == SPECIAL[0]
             self.words = self.words.without(follows_special & np.isin(self.words.hashes, _ROLES))
         bounds = np.concatenate([[0], 1 + np.flatnonzero(marks.is_start(tokens[1:])), [len(tokens)]])
         self.bounds = offset + bounds
@@ -39,6 +39,25 @@ class TextChunk:
     def document_hashes(self) -> np.ndarray:
         """Equal for documents that have the same words."""
         return self.words.hashes_between(self.first_words[:-1], self.first_words[1:])
+
+    def first_words_asked(self) -> np.ndarray:
+        """For each conversation, the first word of the turn before its first answer, which follows any system prompt.
+
+        Special tokens show where turns begin. Without them, and in other text, it is the document's first word.
+        """
+        firsts, starts = self.first_words[:-1], self.words.starts
+        if not (self.is_masked and len(starts)):
+            return firsts
+        specials = np.append(0, np.flatnonzero(self._bytes == SPECIAL[0]))
+
+        def first_word_of_turn(positions: np.ndarray) -> np.ndarray:
+            return starts.searchsorted(specials[specials.searchsorted(positions, side="right") - 1])
+
+        labelled = np.append(np.flatnonzero(marks.is_labelled(self.tokens)), len(self.tokens))
+        answers = labelled[labelled.searchsorted(self.bounds[:-1] - self.offset)]
+        last_words_asked = np.maximum(first_word_of_turn(self._token_bytes[answers]) - 1, 0)
+        has_answer = answers < self.bounds[1:] - self.offset
+        return np.where(has_answer, np.maximum(firsts, first_word_of_turn(starts[last_words_asked])), firsts)
 
     def documents_at(self, words: np.ndarray) -> np.ndarray:
         return self.first_words.searchsorted(words, side="right") - 1

@@ -118,6 +118,17 @@ def test_a_held_out_conversation_is_found_in_any_form(copy):
     assert [rounds.stream.documents for rounds in corpus.trained.values()] == [1, 1]
 
 
+def test_conversations_that_share_only_a_system_prompt_are_not_copies():
+    def source(name, *rows):
+        return {"files": write(name, "\n".join(map(json.dumps, rows)).encode()), "format": "chat"}
+
+    other, same_question = turns(SAID[1], "Yes", system=PAGES[9]), turns(SAID[0], "Yes", system=PAGES[10])
+    held_out = source("held.jsonl", turns(SAID[2], SAID[3]), turns(SAID[0], "Yes", system=PAGES[9]))
+    options = {"validation": [held_out], "chat_template": "chatml", "block_size": 2048}
+    stream = prepared(source("a.jsonl", other, same_question), **options).train
+    assert stream.documents == 1 and SAID[1].encode() in bytes(t for t in stream.read(0, len(stream)) if t < 256)
+
+
 @pytest.mark.parametrize("count", [20, 10_000])
 def test_distinct_documents_from_one_template_keep_their_validation_set_and_their_training_text(count):
     chance, share = random.Random(0), 0.005 if count > 20 else 0.25
