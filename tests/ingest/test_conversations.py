@@ -45,6 +45,9 @@ FILES = {
     "sharegpt.json": json.dumps(SHAREGPT, indent=1).encode(),
     "completions.jsonl": lines(COMPLETIONS),
     "lists.jsonl": lines({"prompt": turns(*pair)[:1], "completion": turns(*pair)[1:]} for pair in PAIRS),
+    "lists.csv": as_csv(
+        [{"prompt": json.dumps(turns(q)), "completion": json.dumps(turns(q, a)[1:])} for q, a in PAIRS]
+    ),
     "parts.jsonl": lines({"messages": turns(q, [{"type": "text", "text": a}])} for q, a in PAIRS),
     "pandas.json": json.dumps({"messages": {index: row["messages"] for index, row in enumerate(MESSAGES)}}).encode(),
     "messages.parquet": table(MESSAGES),
@@ -106,6 +109,7 @@ def test_a_dataset_folder_gives_them_too():
         ({"messages": turns("a", 7)}, "is not text"),
         ({"messages": turns("a", "\ud800")}, "surrogate"),
         ({"messages": "a"}, "not JSON"),
+        ({"prompt": str(turns("a")), "completion": "b"}, "'prompt' should be a list of messages.*not JSON"),
         ({"question": "a"}, "no conversation.*'question'"),
     ],
 )
@@ -124,7 +128,7 @@ def texts_of(rows, name="a.jsonl", template="glm", block_size=256, source=None, 
     corpus = prepare(settings(wanted, chat_template=template_file(template), block_size=block_size, **data))
     stream = corpus.sources[0].train
     blocks = [shown_block(stream, at, block_size, corpus.tokenizer) for at in range(0, len(stream) - 1, block_size)]
-    return "".join(block.partition("[")[0] if block.endswith("of padding]") else block for block in blocks)
+    return "".join(block.rpartition("[")[0] if block.endswith("of padding]") else block for block in blocks)
 
 
 AS_TEXT = {"name": "add", "arguments": '{"a": 1.5}'}
@@ -192,6 +196,20 @@ BOTH_LEARNED = "<|user|>Q<|assistant|>⟦A<|user|>⟧R<|assistant|>⟦B<|user|>�
 )
 def test_a_row_says_which_answers_are_learned(row, expected):
     assert texts_of([row]) == expected
+
+
+def test_json_that_answers_a_plain_prompt_is_text():
+    answer = json.dumps(turns("Q", "A"))
+    assert texts_of([{"prompt": "R", "completion": answer}]) == f"<|user|>R<|assistant|>⟦{answer}<|user|>⟧"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "chosen", "expected"),
+    [(turns("Q", "A", "R"), turns("R", "B")[1:], FIRST_NOT_LEARNED), ("Q", turns("Q", "A", "R", "B"), BOTH_LEARNED)],
+)
+def test_a_chosen_answer_follows_the_prompt_unless_it_has_its_question(prompt, chosen, expected):
+    content = table([{"prompt": prompt, "chosen": chosen, "rejected": turns("R", "C")[1:]}])
+    assert texts_of(content, "a.parquet", source={"text_field": "chosen"}) == expected
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])

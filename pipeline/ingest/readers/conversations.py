@@ -1,5 +1,6 @@
 """`format: chat`: the conversation in a record, in any of the layouts that datasets use."""
 
+import re
 from decimal import Decimal
 from typing import Any
 
@@ -18,13 +19,15 @@ LAYOUT_FIELDS = ("messages", "conversations", "prompt", "instruction")
 
 _OF_ANY_LAYOUT = ("system", "tools", "functions", "chat_template_kwargs", *MARKS)
 _RESERVED_VARIABLES = ("messages", "add_generation_prompt", "strftime_now")
+# Either quote, since pandas writes a list to CSV in Python's spelling. That has to be refused, not learned as text.
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt)["']""", re.S)
 
 
 def chat_fields(source: Source) -> tuple[str, ...]:
     """The columns that may hold a conversation or a part of one."""
     if source.field == "text":
         return (*LAYOUT_FIELDS, "completion", "input", "output", "history", *_OF_ANY_LAYOUT)
-    return (source.field, source.field.partition(".")[0], *_OF_ANY_LAYOUT)
+    return (source.field, source.field.partition(".")[0], "prompt", *_OF_ANY_LAYOUT)
 
 
 def read_conversation(row: ChatRecord, source: Source) -> Conversation | BrokenRow:
@@ -107,13 +110,14 @@ def _turns(fields: _Fields, source: Source, row: ChatRecord) -> list[Turn]:
         except KeyError:
             raise ValueError(no_field(source, names)) from None
         fields.take(source.field if source.field in fields.left else source.field.partition(".")[0])
-        return _listed(value, source.field)
+        turns = _listed(value, source.field)
+        lacks_question = turns and turns[0].message["role"] == "assistant"  # as the `chosen` of DPO's rows may
+        return [*_prompt(fields.take("prompt")), *turns] if lacks_question and fields.has("prompt") else turns
     if name := next(filter(fields.has, ("messages", "conversations")), None):
         return _listed(fields.take(name), name)
     if "prompt" in fields.left and "completion" in fields.left:
-        # As in TRL, the answers in a prompt are only what the completion follows.
-        prompt = [turn._replace(mark=turn.mark or False) for turn in _said(fields.take("prompt"), "user")]
-        return [*prompt, *_said(fields.take("completion"), "assistant")]
+        prompt, completion = fields.take("prompt"), fields.take("completion")
+        return [*_prompt(prompt), *_completion(completion, prompt)]
     if "instruction" in fields.left and "output" in fields.left:
         return _alpaca(fields)
     raise ValueError(no_field(source, names))
@@ -138,9 +142,23 @@ def _belongs_to(before: Turn, call: Turn) -> bool:
     return is_bare and before.message["role"] == "assistant" and before.mark == call.mark
 
 
-def _said(value: Any, role: str) -> list[Turn]:
-    """A prompt or a completion: one text, or a list of messages."""
-    return _listed(value, role) if isinstance(value, list) else [read_turn({"role": role, "content": value})]
+def _prompt(value: Any) -> list[Turn]:
+    """As in TRL, the answers in a prompt are only what the completion follows."""
+    turns = _listed(value, "prompt") if _is_list(value) else [read_turn({"role": "user", "content": value})]
+    return [turn._replace(mark=turn.mark or False) for turn in turns]
+
+
+def _completion(value: Any, prompt: Any) -> list[Turn]:
+    """After a prompt that is plain text, JSON is the answer itself."""
+    is_list = isinstance(value, list) or (_is_list(prompt) and _is_list(value))
+    return _listed(value, "completion") if is_list else [read_turn({"role": "assistant", "content": value})]
+
+
+def _is_list(value: Any) -> bool:
+    """A list of messages, or text that spells one."""
+    if isinstance(value, str):
+        return value.rstrip().endswith("]") and bool(_MESSAGES_AS_TEXT.match(value))
+    return isinstance(value, list)
 
 
 def _alpaca(fields: _Fields) -> list[Turn]:
