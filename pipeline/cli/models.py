@@ -167,7 +167,7 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Continue a prompt, fill a gap after it, or answer it."""
-    from pipeline.evaluation.chats import check_chats, read_tools
+    from pipeline.evaluation.chats import answer_in, check_chats, read_tools
     from pipeline.evaluation.generation import generate
     from pipeline.evaluation.inputs import Model, load
 
@@ -204,7 +204,7 @@ def generate(
     messages: list[dict[str, str]] = []
     for line in _lines_typed():
         messages.append({"role": "user", "content": line})
-        messages.append({"role": "assistant", "content": reply(loaded, messages)})
+        messages.append({"role": "assistant", "content": answer_in(loaded.tokenizer, reply(loaded, messages))})
 
 
 @app.command()

@@ -12,8 +12,9 @@ from pipeline.model.loading import LoadedModel
 from pipeline.tasks.files import ChatPrompt
 from pipeline.terminal.console import say_unused, warn_once
 from pipeline.tokenization.chat import chat_encoder
-from pipeline.tokenization.templates.chat import Chat, Message, texts_in
-from pipeline.tokenization.templates.template import RefusedByTemplate
+from pipeline.tokenization.templates.chat import END_THINK, THINK, Chat, Message, texts_in
+from pipeline.tokenization.templates.template import RefusedByTemplate, any_of
+from pipeline.tokenization.tokenizer import Tokenizer
 
 _END_OF_PREFIX = "XendofprefixX"
 
@@ -60,6 +61,15 @@ def prompt_ids(loaded: LoadedModel, chat: Chat) -> list[int]:
         return chat_encoder(loaded.tokenizer, "tokenizers").prompt(chat)
     except RefusedByTemplate as error:
         raise UserError(f"{loaded.description} can't be asked this: {error}.") from None
+
+
+def answer_in(tokenizer: Tokenizer, written: str) -> str:
+    """What a model wrote, as the content of an earlier turn.
+
+    The template writes its own markers again, such as gpt-oss's channels, and the answer is what comes last among them.
+    """
+    markers = any_of(set(tokenizer.special_tokens) - {THINK, END_THINK})
+    return next((text for text in reversed(markers.split(written)) if text.strip()), "")
 
 
 def task_prompts(loaded: LoadedModel) -> ChatPrompt:

@@ -10,9 +10,11 @@ from typer.testing import CliRunner
 
 from pipeline import UserError, generate
 from pipeline.cli import app
+from pipeline.evaluation.chats import answer_in
 from pipeline.tokenization.tokenizer import load_tokenizer, train_tokenizer
 from pipeline.training.export import export_checkpoint
 from tests.runs_for_tests import prose, train_here, write_project
+from tests.tokenization.templates import with_template
 
 TURNS = ["hi", "hello", "hi", "again?"]  # the second answer needs the first turn
 MESSAGES = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(TURNS)]
@@ -56,6 +58,18 @@ def test_generate_answers_a_prompt_and_stops_at_the_end_of_the_turn(chat_run, na
 def test_without_a_prompt_the_command_holds_a_conversation(chat_run):
     done = CliRunner().invoke(app, ["generate", str(chat_run), "--chat", "--temperature", "0"], input="hi\n\nhi\n")
     assert (done.exit_code, done.stdout) == (0, "hello\nagain?\n")
+
+
+@pytest.mark.parametrize(
+    ("template", "written", "content"),
+    [
+        ("gpt-oss", " thinks<|say|>Hm<|end|><|start|>assistant<|say|>A", "A"),
+        ("cohere", "A<|end_response|>", "A"),
+        ("qwen3", "<think>Hm</think>A", "<think>Hm</think>A"),
+    ],
+)
+def test_a_conversation_keeps_an_answer_without_the_markers_that_the_template_writes(template, written, content):
+    assert answer_in(with_template(template).with_special_tokens(["<think>", "</think>"]), written) == content
 
 
 def test_a_base_model_cannot_chat_and_each_card_says_what_its_model_is(chat_run):
