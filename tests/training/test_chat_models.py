@@ -102,6 +102,12 @@ def test_a_template_that_is_not_jinja_is_refused_by_its_line():
         load_tokenizer("bytes", chat_template="broken.jinja")
 
 
+def test_an_empty_template_is_refused_by_name():
+    Path("empty.jinja").touch()
+    with pytest.raises(UserError, match=r"empty.jinja is an empty file"):
+        load_tokenizer("bytes", chat_template="empty.jinja")
+
+
 @pytest.mark.parametrize("test", ["!=", "=="])
 def test_a_template_that_needs_or_refuses_a_system_prompt_still_gives_its_end_of_turn(test):
     refusal = f"{{{{ raise_exception('No') if messages[0].role {test} 'system' }}}}"

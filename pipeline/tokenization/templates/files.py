@@ -29,6 +29,8 @@ def read_chat_template(name: str) -> str:
     except TemplateSyntaxError as error:
         refuse_other_files(name, source)
         raise UserError(f"data.chat_template {name}, line {error.lineno}: {error.message}. Correct it.") from None
+    if not source:
+        raise UserError(f"data.chat_template {name} is an empty file, not a chat template.")
     return source
 
 
