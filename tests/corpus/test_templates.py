@@ -4,6 +4,7 @@ import shutil
 
 import fsspec
 import pytest
+import tokenizers
 from pydantic import ValidationError
 
 from pipeline import UserError
@@ -80,6 +81,20 @@ def test_a_special_token_is_one_where_the_template_spells_it_and_text_where_a_do
     assert "ordinary text in 1 document" in said and "spells <|repo|>, which the tokenizer has no token for" in said
     parsed = prepared(source, tokenizer="tokenizer", parse_special_tokens=True).train
     assert (parsed.read(0, len(parsed)) == 257).sum() == 7
+
+
+@pytest.mark.parametrize(("scheme", "rstrip"), [("first", False), ("always", False), ("first", True)])
+def test_a_document_that_spells_a_special_token_gets_the_same_header_from_sentencepiece(scheme, rstrip):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    backend.decoder = tokenizers.decoders.Metaspace(prepend_scheme=scheme)
+    backend.train_from_iterator(["a b c </s>"], tokenizers.trainers.BpeTrainer(vocab_size=8, show_progress=False))
+    backend.add_special_tokens(["</s>", tokenizers.AddedToken("<|file|>", rstrip=rstrip)])
+    backend.save("tokenizer.json")
+    table("a.jsonl", [{"text": "b"}, {"text": "b</s>"}])
+    stream = prepared({"files": "a.jsonl", "template": "<|file|>a<|file|> {text}"}, tokenizer="tokenizer.json").train
+    plain = backend.encode("</s>").ids + backend.encode("<|file|>a<|file|> b").ids
+    assert stream.read(0, len(stream)).tolist() == [*plain, *plain, *map(backend.token_to_id, "</s>")]
 
 
 def test_a_trained_tokenizer_learns_the_template_but_not_the_letters_of_its_special_tokens():
