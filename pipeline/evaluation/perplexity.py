@@ -4,6 +4,7 @@ import math
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -185,8 +186,9 @@ def _tokenized(documents: Iterator[str | StoredIds], tokenizer: Tokenizer) -> It
         if isinstance(document, str):
             yield document, np.fromiter(chain(start, chain.from_iterable(tokenizer.encode_chunks(document))), np.int32)
             continue
-        for ids in document.documents(tokenizer):
-            yield tokenizer.decode(ids.tolist()), np.append(start, ids).astype(np.int32)
+        with _advice_as_options():
+            for ids in document.documents(tokenizer):
+                yield tokenizer.decode(ids.tolist()), np.append(start, ids).astype(np.int32)
 
 
 def documents_in(**settings: object) -> Iterator[str | StoredIds]:
@@ -205,9 +207,16 @@ def documents_in(**settings: object) -> Iterator[str | StoredIds]:
 
 
 def _read(source: Source) -> Iterator[str | StoredIds]:
-    try:
+    with _advice_as_options():
         yield from read_ids(source) if source.format == "tokens" else read_documents(source)
-    except UserError as error:  # the readers' advice is for a recipe
+
+
+@contextmanager
+def _advice_as_options() -> Iterator[None]:
+    """The readers' advice is for a recipe."""
+    try:
+        yield
+    except UserError as error:
         message = str(error).replace(HOW_TO_SKIP, "To skip such rows, add --skip-bad-rows.")
         raise UserError(message.replace("format: tokens", "--format tokens")) from None
 

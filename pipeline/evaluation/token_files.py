@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.errors import UserError
 from pipeline.ingest import ready_ids
-from pipeline.ingest.documents import list_source
+from pipeline.ingest.documents import check_readable, list_source
 from pipeline.ingest.readers import BrokenRow, Span, SpanReader
 from pipeline.ingest.readers.rows import IdRows, LabelledIds
 from pipeline.listing.files import InputFile
@@ -19,15 +19,22 @@ from pipeline.tokenization.tokenizer import Tokenizer
 
 
 class StoredIds(NamedTuple):
-    """A row of a column, or a whole stream: a binary file, or rows that were packed to one length."""
+    """A file of ids. It takes the tokenizer to find its documents."""
 
-    location: str
-    ids: np.ndarray
+    file: InputFile
+    source: Source
 
     def documents(self, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-        """Divided at start and end tokens, and without them, which gives the ids of each document's text."""
+        """Without their start and end tokens, which gives the ids of each document's text."""
+        for is_stream, rows in groupby(_rows(self.file, self.source, tokenizer), lambda row: row.is_packed):
+            if is_stream:
+                yield from self._divided(np.concatenate([row.ids for row in rows]), tokenizer)
+            else:
+                yield from (each for row in rows for ids in row.each() for each in self._divided(ids, tokenizer))
+
+    def _divided(self, ids: np.ndarray, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
         try:
-            ids = ready_ids.checked(self.ids, self.location, tokenizer)
+            ids = ready_ids.checked(ids, self.file.location, tokenizer)
         except UserError as error:  # whose advice is for a recipe
             problem = str(error).rpartition(" Set data.tokenizer")[0] or str(error)
             raise UserError(f"{problem} Check --dtype, and that this model's tokenizer made the ids.") from None
@@ -48,16 +55,12 @@ def read_ids(source: Source) -> Iterator[StoredIds]:
     listing = list_source(source)
     for warning in listing.passed_over:
         say(f"warning: {warning}")
-    for file in listing.files:
-        for is_stream, rows in groupby(_rows(file, source), lambda row: row.is_packed):
-            if is_stream:
-                yield StoredIds(file.location, np.concatenate([row.ids for row in rows]))
-            else:
-                yield from (StoredIds(file.location, ids) for row in rows for ids in row.each())
+    check_readable(source, listing.files)
+    yield from (StoredIds(file, source) for file in listing.files)
 
 
-def _rows(file: InputFile, source: Source) -> Iterator[IdRows]:
-    for row in SpanReader(Span.whole(file), source).rows():
+def _rows(file: InputFile, source: Source, tokenizer: Tokenizer) -> Iterator[IdRows]:
+    for row in SpanReader(Span.whole(file), source, tokenizer=tokenizer).rows():
         if isinstance(row, BrokenRow) and not source.skip_bad_rows:
             raise row.error()
         if isinstance(row, LabelledIds):

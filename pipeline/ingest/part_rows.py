@@ -44,6 +44,7 @@ class PartRows:
                 self._source,
                 self.findings if is_new else None,
                 self._read_chat,
+                self._tokenizer,
             )
             with closing(self._reader.rows()) as found:
                 rows: Iterator[Row] = found

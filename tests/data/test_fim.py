@@ -104,7 +104,7 @@ def test_code_llamas_documents_get_its_markers_and_its_end_of_a_middle():
 
 
 def test_rows_of_ids_that_begin_with_no_start_token_are_rearranged_too():
-    lines = (json.dumps({"input_ids": list(text.encode()), "labels": list(text.encode())}) for text in TEXTS)
+    lines = (json.dumps({"input_ids": list(text.encode()), "labels": [-100, *text.encode()[1:]]}) for text in TEXTS)
     Path("ids.jsonl").write_text("\n".join(lines))
     blocks = texts(sampler_of(1, files="ids.jsonl", format="tokens"), 1, 5)
     documents = [restored(each) for block in blocks for each in block.split(END) if PARTS.fullmatch(each)]

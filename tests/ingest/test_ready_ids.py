@@ -12,7 +12,7 @@ import pytest
 
 from pipeline.errors import UserError
 from pipeline.ingest import parts, ready_ids
-from pipeline.ingest.readers import tokens
+from pipeline.ingest.readers import packed_rows, tokens
 from pipeline.tokenization.tokenizer import bytes_tokenizer
 from tests.data.corpora import as_zip, byte_stream, jsonl, prepared, sentences, texts_in, tokens_in, write
 
@@ -21,6 +21,9 @@ IDS = np.array(byte_stream(TEXTS))
 ROWS = [byte_stream([text]) for text in TEXTS]
 BARE = [row[1:] for row in ROWS]
 PACKED = [IDS[start : start + 50].tolist() for start in range(0, len(IDS), 50)]
+BATCHES = [byte_stream(TEXTS[start : start + 40]) for start in range(0, len(TEXTS), 40)]
+IN_BATCHES = [ids[start : start + 150] for ids in BATCHES for start in range(0, len(ids), 150)]
+LONGEST_FIRST = [[1 + number % 9] * 9 for number in range(300)] + [[5] * (8 - number // 13) for number in range(99)]
 
 
 @pytest.fixture(autouse=True)
@@ -72,6 +75,9 @@ LAYOUTS = {
     "rows that end with the token": ({"a.jsonl": jsonl([[*row, 256] for row in BARE], "input_ids")}, {}),
     "rows between two": ({"a.zip": as_zip({"a.parquet": parquet(input_ids=[[*row, 256] for row in ROWS])})}, {}),
     "packed rows": ({"a.parquet": parquet(input_ids=PACKED)}, {}),
+    "packed, with run_clm's labels": ({"a.parquet": parquet(input_ids=PACKED, labels=PACKED)}, {}),
+    "bare rows with such labels": ({"a.parquet": parquet(input_ids=BARE, labels=BARE)}, {}),
+    "packed in batches": ({"a.parquet": parquet(input_ids=IN_BATCHES)}, {}),
     "packed JSON Lines": ({"a.jsonl": jsonl(PACKED, "input_ids")}, {}),
 }
 
@@ -133,7 +139,7 @@ def test_ids_with_no_start_token_are_taken_as_they_are_with_a_warning(capsys):
     assert "none of the ids is the start token" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("rows", [BARE, PACKED], ids=["documents", "packed"])
+@pytest.mark.parametrize("rows", [BARE, PACKED, IN_BATCHES], ids=["documents", "packed", "packed in batches"])
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_every_range_of_a_file_reads_its_rows_by_one_rule(name, rows, monkeypatch, capsys):
     monkeypatch.setattr(parts, "SMALLEST_PART_BYTES", 300)  # Some ranges have a single row.
@@ -151,9 +157,23 @@ def test_rows_get_the_end_token_that_text_gets():
     assert tokens_in(stream.path).tolist() == [256, 5, 257, 256, 6, 6, 257, 256, 7, 7, 7, 257, 256, 8, 257]
 
 
-def test_rows_that_were_taken_for_a_stream_are_pointed_out(capsys):
-    by_length = [[1 + number % 9] * 9 for number in range(300)] + [[5] * (1 + number % 8) for number in range(99)]
-    taken({"a.parquet": parquet(input_ids=by_length)})
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])
+def test_documents_that_were_cut_to_one_length_and_sorted_are_no_stream(name, monkeypatch):
+    monkeypatch.setattr(parts, "SMALLEST_PART_BYTES", 1000)
+    monkeypatch.setattr(packed_rows, "LAST_BYTES", 500)
+    lines = jsonl(LONGEST_FIRST, "input_ids")
+    content = {"a.jsonl": lines, "a.jsonl.gz": gzip.compress(lines), "a.parquet": parquet(input_ids=LONGEST_FIRST)}
+    expected = [token for row in LONGEST_FIRST for token in (256, *row)]
+    assert tokens_in(taken({name: content[name]}).train.path).tolist() == expected
+
+
+def test_documents_that_were_cut_are_no_stream_because_one_spells_the_start_token():
+    rows = [[1, 256, 2, 3], *[[4] * 4] * 20, [5], *[[6] * 4] * 20]
+    assert taken({"a.parquet": parquet(input_ids=rows)}).train.documents == len(rows) + 1
+
+
+def test_rows_in_an_archive_that_were_taken_for_a_stream_are_pointed_out(capsys):
+    taken({"a.zip": as_zip({"a.parquet": parquet(input_ids=LONGEST_FIRST)})})
     said = capsys.readouterr().err
     assert "99 later rows have other lengths" in said and "no start token divides it" in said
     assert "data.tokenizer" not in said

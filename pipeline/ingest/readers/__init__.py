@@ -25,6 +25,7 @@ from pipeline.listing import remote
 from pipeline.listing.files import ARCHIVES, RECORD_FORMATS, InputFile
 from pipeline.listing.globs import Exclusions
 from pipeline.recipe.schema import Source
+from pipeline.tokenization.tokenizer import Tokenizer
 
 __all__ = [
     "HOW_TO_SKIP",
@@ -52,7 +53,10 @@ _READERS = {
 
 
 class SpanReader:
-    """The rows that begin within a span. What its files turn out to be is noted in `findings`."""
+    """The rows that begin within a span. What its files turn out to be is noted in `findings`.
+
+    It takes a `tokenizer` to tell whether rows of ids were packed.
+    """
 
     def __init__(
         self,
@@ -60,8 +64,9 @@ class SpanReader:
         source: Source,
         findings: format_detection.Findings | None = None,
         read_chat: ReadChat = read_conversation,
+        tokenizer: Tokenizer | None = None,
     ) -> None:
-        self._read_chat = read_chat
+        self._read_chat, self._tokenizer = read_chat, tokenizer
         self._span, self._source, self._findings = span, source, findings or format_detection.Findings()
         self._raw: BufferedReader | None = None
         self._exclusions = Exclusions(source.exclude if span.file.format in ARCHIVES else ())
@@ -99,18 +104,33 @@ class SpanReader:
                 yield from self._parse(member, Span.whole(file), depth=depth + 1)
 
     def _file_rows(self, stream: BufferedReader, span: Span) -> Iterator[FileRow]:
-        source, read = self._source, _READERS[span.file.format]
-        rows: Iterator[FileRow] = read(stream, span, source)
-        if source.format == "tokens" and span.file.format in RECORD_FORMATS:
-            if span.start:
-                with open_raw(span.file) as beginning:
-                    length = packed_rows.packed_length(read(beginning, Span.whole(span.file), source))
-            else:
-                rows, first_rows = tee(rows)
-                length = packed_rows.packed_length(first_rows)
-            if length or span.file.lenient:
-                rows = packed_rows.as_packed(rows, length or 0, span, self._findings)
+        source = self._source
+        rows: Iterator[FileRow] = _READERS[span.file.format](stream, span, source)
+        if self._tokenizer and source.format == "tokens" and span.file.format in RECORD_FORMATS:
+            rows = self._with_packing(rows, span, self._tokenizer)
         return columns.described(rows, span, source, self._findings) if source.template or source.group_by else rows
+
+    def _with_packing(self, rows: Iterator[FileRow], span: Span, tokenizer: Tokenizer) -> Iterator[FileRow]:
+        """Every span of a file comes to the same judgement."""
+        file = span.file
+        if file.lenient:
+            return packed_rows.as_packed(rows, 0, span, format_detection.Findings())
+        if span.start:
+            packed = packed_rows.judged_by(self._read_again(Span.whole(file)), tokenizer)
+        else:
+            rows, first_rows = tee(rows)
+            packed = packed_rows.judged_by(first_rows, tokenizer)
+        if packed is None:
+            return rows
+        if not packed.is_certain and file is self._span.file:  # A file in an archive can't be opened again.
+            last_start = cut_points(file, self._source, packed_rows.LAST_BYTES)[-2]
+            if not packed_rows.have_length(self._read_again(Span(file, last_start, file.size)), packed.length):
+                return rows
+        return packed_rows.as_packed(rows, packed.length, span, self._findings)
+
+    def _read_again(self, span: Span) -> Iterator[FileRow]:
+        with open_raw(span.file) as raw:
+            yield from _READERS[span.file.format](decompressed(raw, span.file), span, self._source)
 
     def _conversation(self, row: Row | ChatRecord) -> Row:
         if isinstance(row, DescribedRow):

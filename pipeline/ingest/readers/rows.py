@@ -167,6 +167,8 @@ def ids_row(ids: list[int], labels: Any, span: Span, number: int) -> PlainRow:
         return BrokenRow(span, number, problem)
     if not (labelled := np.array(labels) != IGNORED)[1:].any():
         return BrokenRow(span, number, "no id after the first has a label, so there is nothing to learn from the row")
+    if labelled.all() and not span.file.lenient:  # as run_clm.py writes them, which says no more than the ids do
+        return IdRows(np.array(ids), [len(ids)])
     return LabelledIds(span, number, np.array(ids), labelled)
 
 
