@@ -36,12 +36,18 @@ def chosen_groups(groups: np.ndarray, sizes: np.ndarray, wanted: float) -> np.nd
 
 def groups_in(streams: Iterable[TokenStream]) -> np.ndarray:
     """Those of which any of them has some text, in ascending order."""
-    found = [documents["group"] for documents in map(documents_in, _with_groups(streams))]
+    found = [documents["group"] for documents in map(_documents_in, _with_groups(streams))]
     groups = distinct(np.concatenate([NO_GROUPS, *found]))
     return groups[groups != NO_GROUP]
 
 
-def documents_in(selection: TokenStream) -> np.ndarray:
+def whole_documents_in(selection: TokenStream) -> np.ndarray:
+    """The rows of its segments' tables of which it has every token."""
+    documents = documents_of(selection.base)
+    return documents[_tokens_within(documents, selection.pieces.origins()) == documents["tokens"]]
+
+
+def _documents_in(selection: TokenStream) -> np.ndarray:
     """The rows of its segments' tables of which it has any part."""
     documents = documents_of(selection.base)
     return documents[_tokens_within(documents, selection.pieces.origins()) > 0]

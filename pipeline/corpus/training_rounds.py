@@ -10,7 +10,7 @@ import xxhash
 
 from pipeline.corpus.benchmarks import Benchmarks
 from pipeline.corpus.duplicates import HASHES, find_duplicates
-from pipeline.corpus.groups import NO_GROUPS, documents_in, groups_in
+from pipeline.corpus.groups import NO_GROUPS, groups_in, whole_documents_in
 from pipeline.corpus.packing import Packer
 from pipeline.corpus.prepared import Rounds
 from pipeline.corpus.records import RoundRecord, SourceRecord
@@ -203,15 +203,18 @@ class TrainingRounds(Rounds):
         if not self.text.source.group_by:
             return NO_GROUPS
         if screener.key not in self._groups_by_sets:
-            self._groups_by_sets[screener.key] = groups_in(filter(None, [self._held_out, *screener.sets]))
+            self._groups_by_sets[screener.key] = groups_in(self._all_sets(screener))
         return self._groups_by_sets[screener.key]
 
-    @cached_property
-    def _held_out_hashes(self) -> np.ndarray:
-        """Screening compares words, and a template may put a short text among many that differ."""
-        if not (self.text.source.template and self._held_out) or self._held_out.notes["by_position"]:
-            return np.empty(0, np.uint64)
-        return documents_in(self._held_out)["hash_high"]
+    def _has_held_out_text(self, documents: np.ndarray, screener: Screener) -> np.ndarray:
+        """For each. Screening compares words, and a template may put a short text among many that differ."""
+        if not self.text.source.template:
+            return np.zeros(len(documents), bool)
+        hashes = [whole_documents_in(each)["hash_high"] for each in self._all_sets(screener)]
+        return is_among(documents["hash_high"], np.concatenate([np.empty(0, np.uint64), *hashes]))
+
+    def _all_sets(self, screener: Screener) -> list[TokenStream]:
+        return list(filter(None, [self._held_out, *screener.sets]))
 
     def _candidates_key(self, index: int) -> str:
         held_out = self._held_out.path.name if self._held_out and index == 0 else None
@@ -245,7 +248,7 @@ class TrainingRounds(Rounds):
             duplicates, files[HASHES] = find_duplicates(documents, rows, earlier, workspace, key, label)
             is_duplicate[duplicates] = True
         kept = ranges.without(kept, of_documents(documents, is_contaminated | is_duplicate | is_of_held_out_group))
-        same_texts = of_documents(documents, is_among(documents["hash_high"], self._held_out_hashes))
+        same_texts = of_documents(documents, self._has_held_out_text(documents, screener))
         clean = ranges.without(kept, ranges.union(screened.copies.in_training, same_texts))
         copied_starts, _ = ranges.cut_at(ranges.without(kept, clean), offsets)
 
@@ -277,7 +280,7 @@ class TrainingRounds(Rounds):
         notes = [selection.notes for selection in self._selections.values()]
         if copies := sum(each["left_out"]["held_out_copies"] for each in notes):
             copied = self._copied_by_set(notes)
-            other = self.text.name if len(self._held_out_hashes) else "an earlier set"
+            other = "one of the sets" if self.text.source.template else "an earlier set"
             verb = "validate" if len(copied) > 1 else "validates"
             say(
                 f"{self.text.name}: left out of training, since {', '.join(copied) or other} {verb} on "

@@ -125,6 +125,14 @@ def test_the_same_text_under_two_paths_is_a_duplicate_and_never_on_both_sides():
     assert bodies(prepared(source | {"group_by": "folder"}, validation=0.1).train) == ["y = 1"]
 
 
+@pytest.mark.parametrize("template", [HEADER, None])
+def test_a_short_text_that_a_listed_set_has_is_trained_on_under_no_path(template):
+    table("a.jsonl", [{"text": f"x = {number}", "path": "one/long/way/down/to/a.py"} for number in range(3)])
+    table("b.jsonl", [{"text": "x = 1", "path": "b.py"}])
+    source = prepared({"files": "a.jsonl", "template": HEADER}, validation=[{"files": "b.jsonl", "template": template}])
+    assert [text.partition("\n")[2] for text in texts_in(source.train.path)] == ["x = 0", "x = 2"]
+
+
 def test_without_the_text_a_duplicate_is_one_in_all_columns():
     table("a.jsonl", [{"q": q, "a": a} for q, a in [("one", "yes"), ("two", "yes"), ("one", "no"), ("one", "yes")]])
     source = prepared({"files": "a.jsonl", "template": "{q}? {a}"}, dedup=True)
