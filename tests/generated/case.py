@@ -70,10 +70,10 @@ class Case:
         return "dropout" in self.features
 
     def sources_read(self, recipe, first_step):
-        """Those that a run of this case trains on from that step, in the recipe's order."""
+        """Those that a run of this case trains on from that step, in the order in which it begins them."""
         steps = steps_of(recipe)[first_step - 1 :]
         names = [source["name"] for source in recipe["data"]["sources"]]
-        return [name for name in names if any(name in step.weights for step in steps)]
+        return list(dict.fromkeys(name for step in steps for name in names if name in step.weights))
 
     def write(self):
         """Into the working directory."""
