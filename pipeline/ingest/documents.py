@@ -1,6 +1,6 @@
 """A source's documents, in order."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -12,7 +12,7 @@ from pipeline.ingest.readers import BrokenRow, Conversation, ReadChat, Span, Spa
 from pipeline.ingest.readers.conversations import read_conversation
 from pipeline.listing.files import ARCHIVES, FileListing, InputFile, list_files, selected
 from pipeline.listing.globs import Exclusions
-from pipeline.listing.relative_paths import with_relative_paths
+from pipeline.listing.relative_paths import from_separate_roots, with_relative_paths
 from pipeline.recipe.schema import Source
 from pipeline.terminal.console import say
 
@@ -48,6 +48,8 @@ def list_source(source: Source, in_dataset: Iterable[InputFile] | None = None) -
 def as_declared(files: Iterable[InputFile], source: Source) -> list[InputFile]:
     """The files in the source's format. One that is a single document past the limit is refused unread."""
     declared = [file if file.declared == source.format else replace(file, declared=source.format) for file in files]
+    if source.group_by == "folder":
+        _refuse_unclear_folders(source.files or ())
     if source.template or source.group_by:
         dataset = f"hf://datasets/{source.hub}" if is_on_hub(source) else str(source.hub)
         declared = with_relative_paths(declared, source.files or [dataset])
@@ -57,6 +59,17 @@ def as_declared(files: Iterable[InputFile], source: Source) -> list[InputFile]:
             if not (findings.mistaken or findings.media_found) or findings["binary"].number:
                 raise rows.too_large(Span.whole(file), 1)
     return declared
+
+
+def _refuse_unclear_folders(patterns: Sequence[str]) -> None:
+    """Taking the folders inside two repositories for groups would put each repository on both sides of the split."""
+    separate = from_separate_roots(patterns)
+    if len(separate) > 1:
+        raise UserError(
+            f"`group_by: folder` can't tell whether {separate[0]} and {separate[1]} are groups, or hold groups. If "
+            "they are groups, name them in one glob, such as repos/{flask,django}. If they hold groups, make each a "
+            "source of its own."
+        )
 
 
 def read_utf8(

@@ -67,7 +67,9 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any], taken: int | None = 
     words = {
         "data.tokenizer": "data.tokenizer gives other tokens",
         "callbacks": f"the callbacks that add to the loss were {old['callbacks']} and are now {new.get('callbacks')}",
-        "data.sources": "the corpus has different tokens (its files, or how they are read, filtered or held out)",
+        "data.sources": (
+            "the corpus has different tokens (its files, or how they are read, templated, filtered or held out)"
+        ),
     }
     changed = [key for key in new if key in old and old[key] != new[key]]
     if "data.tokenizer" in changed or "data.sources" in changed:  # the rest follows from these

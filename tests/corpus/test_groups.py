@@ -96,6 +96,13 @@ def test_the_folder_is_the_first_below_the_fixed_part_of_any_kind_of_pattern():
         prepared({"files": "*/repo?/**/*.py", "group_by": "folder"}, validation=0.2)
 
 
+@pytest.mark.parametrize("ending", ["", "/**/*.py"])
+def test_a_list_of_folders_that_may_be_groups_or_hold_them_is_refused(ending):
+    repositories()
+    with pytest.raises(UserError, match=r"can't tell whether repos/repoa\S* and repos/repob\S* are groups"):
+        prepared({"files": [f"repos/{name}{ending}" for name in NAMES], "group_by": "folder"}, validation=0.2)
+
+
 def test_a_number_is_one_group_however_it_is_stored_and_rows_without_a_group_are_trained_on(capsys):
     for name, kind in {"a.jsonl": int, "a.parquet": float, "a.csv": " {}.0 ".format}.items():
         records = [{"text": f"{text} {name}", "repo": kind(NAMES.index(group))} for group, text in ROWS[:50]]
