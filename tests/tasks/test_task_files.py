@@ -84,9 +84,10 @@ def test_a_limit_takes_a_fixed_sample_from_all_over_the_task():
 def test_shots_are_other_examples_of_the_whole_file():
     read(lines(*({"context": f"q{n}", "choices": ["no", f"a{n}"], "answer": 1} for n in range(4))))
     [task] = load_tasks([TaskChoice(task="quiz.jsonl", shots=3)], limit=2)
-    for example in task.examples:
-        number = int(example.pairs[1][1].removeprefix("a"))
-        *shots, question = example.pairs[0][0].split("\n\n")
+    assert len(task.requests) == 4
+    for request in task.requests[1::2]:
+        number = int(request.continuation.removeprefix(" a"))
+        *shots, question = request.context.split("\n\n")
         assert (sorted(shots), question) == ([f"q{n} a{n}" for n in range(4) if n != number], f"q{number}")
     with pytest.raises(UserError, match=r"too few other examples for 4 shots\. Ask for 3"):
         load_tasks([TaskChoice(task="quiz.jsonl", shots=4)])

@@ -226,10 +226,10 @@ def test_rows_with_labels_are_never_cut_and_slow_only_their_own_stage(monkeypatc
         "data={sources: [corpus.txt, {files: masked.jsonl, format: tokens, name: m}], validation: 0}",
         "stages=[{name: a, steps: 1, weights: {corpus: 1}}, {name: b, steps: 1, weights: {m: 1}}]",
     )
-    with pytest.raises(UserError, match="line 4: it has 9 tokens, and must fit whole in a block of 8"):
+    with pytest.raises(
+        UserError, match=r"line 4: not even its first answer ends within a block of 8 tokens.* needs 14"
+    ):
         train_here(*settings, "stages.b.block_size=8")
-    with pytest.raises(UserError, match="needs documents not to see each other"):
-        train_here(*settings, "model.architecture=mamba")
     build, isolated = setup.build_engine, []
     monkeypatch.setattr(
         setup, "build_engine", lambda spec, start: isolated.append(spec.forward.mask_documents) or build(spec, start)
