@@ -137,7 +137,7 @@ def conversations(case, random):
 
 @feature(chance=0.3)
 def large_source(case, random):
-    """It is the last source, so its duplicates yield to the other sources', whichever round they are in."""
+    """It is the last source, so its duplicates yield to those of sources begun with it, whichever round they are in."""
     documents = sorted({words(random, "ijklmn", random.randint(8, 22)) for _ in range(70)})
     random.shuffle(documents)
     case.texts["large"] = Text("ijklmn", documents, is_large=True)
@@ -510,6 +510,17 @@ def ruined_at_the_end(case, random):
 @feature(chance=0.35)
 def mirror(case, random):
     case.mirror = "mirror"
+
+
+@feature(chance=1)
+def no_dedup_that_depends_on_rounds(case, random):
+    """A source that is begun after the large one comes between its rounds, which the reference knows nothing of."""
+    for recipe, first_step in ((case.recipe, case.branch_step + 1), (case.parent, 1)):
+        names = case.sources_read(recipe, first_step) if recipe and recipe["data"].get("dedup") else []
+        later = set(names[names.index("large") :]) & {"first", "second"} if "large" in names else set()
+        if any(set(case.texts[name].documents) & set(case.texts["large"].documents) for name in later):
+            recipe["data"]["dedup"] = False
+            case.features = [name for name in case.features if "dedup" not in name]
 
 
 @feature(chance=1)
