@@ -22,6 +22,8 @@ from pipeline.runs.journal import read_lines
 POISON, UNREADABLE = "poison", "unreadable"
 LLAMA = ["model.architecture=llama", "model.n_head=4", "model.n_kv_head=2"]
 EXPERTS = ["model.architecture=olmoe", "model.n_inner=16", "model.config={num_experts: 4, num_experts_per_tok: 2}"]
+# Balanced by biases, which this family keeps as frozen parameters.
+BIASED = [*EXPERTS, "model.architecture=afmoe", "model.config.num_dense_layers=1", "model.config.num_shared_experts=1"]
 SPEEDRUN = ["model.init=local", "optimizer.position_lr_fraction=0.1", "optimizer.base_width=16"]
 RECIPE = """
 run_dir: run

@@ -13,7 +13,7 @@ from pipeline.checking.results import Check
 from pipeline.checking.trial import TrainingTrial, steps
 from pipeline.errors import describe_error
 from pipeline.launch.parallelism import Parallelism
-from pipeline.model.comparison import compare_with_stock, describe
+from pipeline.model.comparison import describe
 from pipeline.parallel import Engine, EngineSpec
 from pipeline.parallel.distributed import damage_to
 from pipeline.runs.checkpoints.format import Checkpoint, checkpoint_path
@@ -35,10 +35,11 @@ _OPTIMIZER = {"lr": 1e-3, "muon_lr": 5e-3, "eps": 1e-4, "warmup_steps": 0}
 def check_gradients(spec: EngineSpec, nodes: Nodes, flops_per_second: float) -> Check:
     shape, layers = spec.config.shape, spec.config.shallow.shape.n_layer
     flops = spec.config.shallow.shape.flops_per_token(spec.block_size)
-    block_size, rows = _within(_SECONDS * flops_per_second / flops / 2, *spec.unsharded_pass[::-1])
+    block_size, rows = _within(_SECONDS * flops_per_second / flops / 2, spec.block_size, spec.micro_batch_size)
+    block_size += -block_size % spec.parallelism.sequence
     measured = {}
     try:
-        comparison = compare_with_stock(spec.config, spec.forward, rows, block_size, spec.device)
+        comparison = spec.compare_with_stock(rows, block_size)
         agrees, found = comparison.agrees, str(comparison)
         if math.isfinite(comparison.loss_error + comparison.gradient_error):
             measured = {"loss_error": comparison.loss_error, "gradient_error": comparison.gradient_error}

@@ -28,7 +28,7 @@ def copy_for_job(
     parallelism.check(recipe)  # refuses now what `train` would refuse after the queue
     if recipe:
         recipe = parallelism.resolve(recipe)
-        if parallelism.sequence * parallelism.tensor > 1 or recipe.train.precision == "fp8":
+        if parallelism.mesh.splits_model or recipe.train.precision == "fp8":
             model = planned_model(recipe)
             for stage in recipe.resolved_stages():
                 check_launch(recipe.during(stage), model.during(stage), parallelism)

@@ -9,7 +9,7 @@ from pathlib import Path
 from pipeline.cluster.estimate import Allocation, Plan, estimate
 from pipeline.cluster.stage_plans import plan_stages
 from pipeline.errors import UserError
-from pipeline.launch.files import is_deepspeed_json
+from pipeline.launch.files import is_deepspeed_json, parallelism_config
 from pipeline.launch.parallelism import Parallelism, find_launch, layout_sizes
 from pipeline.planning.corpus import source_tokens
 from pipeline.recipe import Recipe
@@ -85,12 +85,12 @@ def command_for(plan: Plan, recipe_arguments: Sequence[str], gpus_per_node: int 
         return shlex.join(["pipeline", "submit", *recipe_arguments, *map(str, where)])
     if launch == "single":
         return shlex.join(["pipeline", "train", *recipe_arguments])
-    if is_deepspeed_json(find_launch(launch)):
+    sizes = layout_sizes(launch)
+    if is_deepspeed_json(find_launch(launch)) or sizes.keys() - {"tp", "sp"}:
         torchrun = ["torchrun", "--standalone", "--nproc_per_node", str(plan.gpus)]
         return shlex.join([*torchrun, "-m", "pipeline", "train", *recipe_arguments, "--launch", launch])
-    sizes = layout_sizes(launch)
     where = ["--config_file", find(launch[:2] if sizes else launch, LAUNCH), "--num_processes", plan.gpus]
-    where += [f"--{key}={size}" for key, size in sizes.items()]
+    where += [f"--{key}={size}" for key, size in parallelism_config(sizes).items()]
     return shlex.join(["accelerate", "launch", *map(str, where), "-m", "pipeline", "train", *recipe_arguments])
 
 

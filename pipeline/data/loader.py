@@ -27,7 +27,7 @@ _BLOCKS_FOUND_AT_ONCE = 256
 
 
 class Batch(NamedTuple):
-    """All are int64, and all but `sources` are `[rows, block_size]`."""
+    """All are int64, and all but `sources` and `padding` are `[rows, block_size]`."""
 
     input_ids: torch.Tensor
     labels: torch.Tensor
@@ -36,6 +36,8 @@ class Batch(NamedTuple):
     """Counted from each document's start, and from each row's."""
     sources: torch.Tensor
     """`[rows]`: each row's place among the stage's sources. Rows without labels have 0."""
+    padding: torch.Tensor
+    """`[rows]`: how many of each row's last inputs only fill it up. Rows without labels have 0."""
 
     @classmethod
     def blank(cls, rows: int, block_size: int, device: torch.device) -> "Batch":
@@ -44,7 +46,7 @@ class Batch(NamedTuple):
             torch.zeros(rows, block_size, dtype=torch.long, device=device),
             torch.arange(block_size, device=device),
         )
-        return cls(zeros, zeros + IGNORED, zeros + places, zeros[:, 0])
+        return cls(zeros, zeros + IGNORED, zeros + places, zeros[:, 0], zeros[:, 0])
 
 
 @dataclass(frozen=True)
@@ -119,16 +121,20 @@ class Loader:
                 list(readers.map(read_rows, [left[first::_READERS] for first in range(min(_READERS, len(left)))]))
                 break
             read_rows([row])
+        padding = np.zeros(len(blocks), np.int64)
         for row, block in stored.items():  # Not in the readers, which would only take turns with the trainer's thread.
             tokens = fim.rearrange(block, places[row], in_order[row]) if fim and has_fim[row] else block
             blocks[row, : len(tokens)] = tokens
+            if blocks[row, -1] & marks.UNLABELLED:
+                text = marks.length_before_padding(blocks[row, : len(tokens)], places[row].tokens.type.start_id or 0)
+                padding[row] = max(0, self.block_size - text)
         blank_rows = len(blocks) - len(places)
         sources = np.array([place.source for place in places] + [0] * blank_rows, np.int64)
         positions = np.tile(np.arange(self.block_size), (len(blocks), 1))
         if any(isolated):
             starts = marks.is_start(blocks[:, :-1]) & np.array(isolated + [False] * blank_rows)[:, None]
             positions -= np.maximum.accumulate(positions * starts, axis=1)
-        batch = Batch(*map(torch.from_numpy, (*shift(blocks), positions, sources)))
+        batch = Batch(*map(torch.from_numpy, (*shift(blocks), positions, sources, padding)))
         if self.device.type != "cuda":
             return batch
         with torch.cuda.device(self.device):  # a new thread starts on GPU 0

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ LaunchFile = dict[str, Any]
 """An Accelerate config. Its keys are Accelerate's to define, and `submit` copies those that we don't read."""
 
 SUPPORTED = "Use DDP, FSDP or DeepSpeed ZeRO: `pipeline recipes` lists a launch file for each."
-_LAYOUT = re.compile(r"(tp|sp)=\d+(,(?!\1)(tp|sp)=\d+)?")
+_LAYOUT = re.compile(r"(?:(tp|sp|ep|replicas)=\d+(?:,(?=.)(?!.*\1)|$))+")
 # A launch file's keys, and the variables in which `accelerate launch` hands them on.
 DEEPSPEED_VARIABLES = {
     "zero_stage": "ACCELERATE_DEEPSPEED_ZERO_STAGE",
@@ -48,16 +49,24 @@ def find_launch(name: str | Path) -> Path:
 
 
 def layout_sizes(name: str | Path) -> dict[str, int]:
-    """A layout's sizes, by Accelerate's keys. Nothing for any other name."""
+    """A layout's sizes, such as those of `tp=2,ep=8`. Nothing for any other name."""
     pairs = (pair.split("=") for pair in str(name).split(",")) if _LAYOUT.fullmatch(str(name)) else ()
-    return {f"parallelism_config_{key}_size": int(size) for key, size in pairs}
+    return {key: int(size) for key, size in pairs}
+
+
+def parallelism_config(sizes: Mapping[str, int]) -> dict[str, int]:
+    """Those of a layout's sizes that Accelerate has keys for, by those keys."""
+    names = {"tp": "tp", "sp": "sp", "replicas": "dp_replicate"}
+    return {f"parallelism_config_{names[key]}_size": size for key, size in sizes.items() if key in names}
 
 
 def read_launch_file(path: Path) -> LaunchFile:
     """What Accelerate would read from the file, from `fsdp.yaml` with a layout's sizes, or from one that names this
     DeepSpeed JSON."""
     if sizes := layout_sizes(path):
-        return read_launch_file(LAUNCH / "fsdp.yaml") | {"parallelism_config": sizes}
+        fsdp = read_launch_file(LAUNCH / "fsdp.yaml")
+        fsdp["fsdp_config"] |= {"fsdp_auto_wrap_policy": f"ep={sizes['ep']}"} if "ep" in sizes else {}
+        return fsdp | {"parallelism_config": parallelism_config(sizes)}
     if is_deepspeed_json(path):
         return {"distributed_type": "DEEPSPEED", "deepspeed_config": {"deepspeed_config_file": str(path)}}
     config = read_json(path) if path.suffix == ".json" else read_yaml(path, StockLoader)
@@ -107,6 +116,8 @@ def _refuse_unknown_keys(config: LaunchFile, path: Path) -> None:
             remedy = f"Did you mean {meant}?" if meant else "Remove it, or indent it under its section."
             raise UserError(f"{path}: {key} is not a top-level key of an Accelerate config. {remedy}")
     for key in _options(config):
+        if key == "parallelism_config_ep_size":
+            raise UserError(f"{path}: Accelerate has no {key}. `pipeline recipes ep` shows how to split experts.")
         meant = near_miss(key, _SECTION_KEYS)
         if meant and meant != key:
             raise UserError(f"{path}: {key} is not a key of an Accelerate config. Did you mean {meant}?")

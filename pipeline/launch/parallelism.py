@@ -80,14 +80,15 @@ class Parallelism:
     accumulation_steps: int | None = None
     sequence: int = 1
     tensor: int = 1
+    expert: int = 1
 
     @property
     def name(self) -> str:
         """`single`, or the name of the shipped launch file that is like this one."""
         if self.engine == "deepspeed":
             return f"zero{self.zero_stage}{'-offload' if self.offload_optimizer else ''}"
-        if split := [name for name, size in (("tp", self.tensor), ("sp", self.sequence)) if size > 1]:
-            return "+".join(split)
+        if self._split_sizes:
+            return "+".join(self._split_sizes)
         if self.engine == "fsdp":
             return "hsdp" if self.hybrid else "fsdp"
         return "ddp" if self.processes.count > 1 else "single"
@@ -95,8 +96,13 @@ class Parallelism:
     @property
     def layout(self) -> str:
         """Its name with its sizes, such as `tp=4,sp=2`, which `--launch` takes too."""
-        sizes = {"tp": self.tensor, "sp": self.sequence}
-        return ",".join(f"{key}={size}" for key, size in sizes.items() if size > 1) or self.name
+        sizes = self._split_sizes | ({"replicas": self.replicas} if self.replicas else {})
+        return ",".join(f"{key}={size}" for key, size in sizes.items()) or self.name
+
+    @property
+    def _split_sizes(self) -> dict[str, int]:
+        sizes = {"tp": self.tensor, "sp": self.sequence, "ep": self.expert}
+        return {key: size for key, size in sizes.items() if size > 1}
 
     @property
     def shards_weights(self) -> bool:
@@ -114,7 +120,7 @@ class Parallelism:
     @property
     def mesh(self) -> Mesh:
         replicate, shard = self.processes.count // self.shards, self.shards // (self.sequence * self.tensor)
-        return Mesh(self.processes.rank, replicate, shard, self.sequence, self.tensor)
+        return Mesh(self.processes.rank, replicate, shard, self.sequence, self.tensor, self.expert)
 
     @classmethod
     def from_environment(cls, launch: str | Path | None = None) -> Self:
@@ -195,6 +201,7 @@ class Parallelism:
                 activation_checkpointing=get("FSDP_ACTIVATION_CHECKPOINTING", "false") not in _OFF,
                 sequence=sequence or 1,
                 tensor=tensor or 1,
+                expert=_expert_size(get("FSDP_AUTO_WRAP_POLICY")),
             )
         if parallelism.engine != "fsdp" and (
             shard_size or sequence or tensor or (replicas and parallelism.engine == "deepspeed")
@@ -250,6 +257,11 @@ class Parallelism:
                 f"The launch file has {split}, which doesn't divide the {self.shards} processes that share a model. "
                 "Lower it, or start more."
             )
+        if self.shards // self.tensor % self.expert:
+            raise UserError(
+                f"The launch file has ep={self.expert}{f' times tp_size {self.tensor}' if self.tensor > 1 else ''}, "
+                f"which doesn't divide the {self.shards} processes that share a model. Lower it, or start more."
+            )
         if self.shard_size not in (None, self.mesh.shard):
             raise UserError(
                 f"dp_shard_size {self.shard_size} times dp_replicate_size {self.replicas or 1}"
@@ -301,6 +313,16 @@ class Parallelism:
         elif needed != steps:
             problem = LaunchProblem(text, {batch_key: steps * size * self.mesh.data.count * recipe.data.block_size})
         return recipe.with_train(micro_batch_size=size), problem
+
+
+def _expert_size(wrap_policy: str) -> int:
+    """Accelerate 1.16 has no key for it, and drops any that it doesn't know, so `ep.yaml` gives it as this one."""
+    name, _, size = wrap_policy.replace(" ", "").partition("=")
+    if not (name.startswith("ep") or size):  # one of Accelerate's own
+        return 1
+    if name != "ep" or not size.isdecimal() or not int(size):
+        raise UserError(f"The launch file has fsdp_auto_wrap_policy {wrap_policy}. To split experts, write it as ep=8.")
+    return int(size)
 
 
 def _count(key: str, value: Any) -> int | None:

@@ -3,6 +3,18 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+BALANCED = "clm_pipeline_balanced"
+"""Every new run of a mixture of experts has this field in its config."""
+
+
+def balances_as_released(config: Any) -> bool:
+    """Whether a transformers config is that of a run which began before biases were updated. It goes on as it began.
+
+    Its biases stay as they are, frozen parameters included. Its router loss counts padding, and takes a router's first
+    scores for logits.
+    """
+    return not getattr(config, BALANCED, False)
+
 
 def names_architecture_subclass(architecture: str, model_type: str | None, stock_types: Collection[str]) -> bool:
     """Whether a run's recipe names a subclass of `Architecture`, by which users once described a stock model.

@@ -1,21 +1,22 @@
 """Our forward and backward pass against stock transformers', for `train.verify` and `pipeline check`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import product
-from typing import Any
+from itertools import pairwise, product
 
 import torch
 from torch.nn.functional import cross_entropy
-from torch.overrides import TorchFunctionMode
 
 from pipeline.data.loader import Batch
+from pipeline.migrations.model_configs import balances_as_released
 from pipeline.model.config import ModelConfig
 from pipeline.model.experts import choose_kernel
 from pipeline.model.forward import ForwardSettings, TrainingModel, kernels
 from pipeline.model.introspection import routers
 from pipeline.model.probe import probe, quietly
+from pipeline.model.split import UNSPLIT, Split
+from pipeline.model.stock_routing import StockRouters
 from pipeline.model.weights import empty_model, fill, initial_weights
+from pipeline.store.marks import IGNORED
 
 # The relative error allowed in any one parameter's gradient. A tenth of it is allowed in the loss. Each is several
 # times that format's rounding, and far below what a wrong mask, scale or shift gives.
@@ -27,6 +28,7 @@ _FP16_SCALE = 2.0**10
 @dataclass(frozen=True)
 class StockComparison:
     loss_error: float
+    """Of the next-token loss, or of the routers' if that is larger."""
     gradient_error: float
     """The largest of any parameter, relative to the size of that parameter's gradient."""
     worst_parameter: str
@@ -44,12 +46,18 @@ class StockComparison:
 
 
 def compare_with_stock(
-    config: ModelConfig, settings: ForwardSettings, rows: int, block_size: int, device: torch.device
+    config: ModelConfig,
+    settings: ForwardSettings,
+    rows: int,
+    block_size: int,
+    device: torch.device,
+    split: Split = UNSPLIT,
 ) -> StockComparison:
     """On every kind of layer, and a micro-batch of the real shape, so that the same kernels are chosen.
 
     Stock transformers runs in fp32 with eager attention, and without dropout. To keep that quick and small, only the
-    start of the last row has labels, and a window that is longer than its documents is shortened.
+    start of the last row has labels, and a window that is longer than its documents is shortened. The
+    processes of a `split` call this together, and each compares its own part of our model with that of the whole one.
     """
     length = min(block_size, _LABELLED_TOKENS)
     never = 1e-12 if config.settings.get("attn_pdrop") else 0.0  # it drops nothing, but takes dropout's kernel
@@ -71,26 +79,34 @@ def compare_with_stock(
     batch.labels[-1, :length] = tokens[-1, 1 : length + 1]
 
     ours, stock = (fill(empty_model(config.to_transformers()), weights.__getitem__).train() for _ in range(2))
+    has_router_loss = bool(config.balancing.loss_weight) and not balances_as_released(stock.config)
     with kernels(device, settings), quietly():
         scale = _FP16_SCALE if settings.dtype == torch.float16 else 1
-        prediction = TrainingModel(ours, config, settings).to(device).predict(batch, scale / length)
-        loss = prediction.loss / length
-        (loss * scale).backward()
+        prediction = TrainingModel(ours, config, settings, split).to(device).predict(batch, scale / length)
+        losses, routing = [prediction.loss / length], prediction.routing
+        if routing and has_router_loss:
+            losses.append(routing.losses(batch.labels != IGNORED)[-1])
+        (torch.stack(losses).sum() * scale).backward()
 
     with kernels(device, ForwardSettings(tuned_kernels=False)), quietly():
         stock.config._attn_implementation = "eager"
         choose_kernel(stock, grouped=False)
-        logits, same_experts = [], _SameExperts(stock)
-        for start, stop in zip(starts, [*starts[1:], length], strict=True):
-            same_experts.choices = prediction.routing.choices[:, -1, start:stop] if prediction.routing else None
-            with same_experts:
-                logits.append(stock(input_ids=batch.input_ids[-1:, start:stop], use_cache=False).logits[0])
-        expected_loss = cross_entropy(torch.cat(logits), batch.labels[-1, :length])
-        (expected_loss + settings.z_weight * torch.cat(logits).logsumexp(dim=1).square().mean()).backward()
+        stock_routers = StockRouters(stock, routing.choices[:, -1, :length]) if routing else None
+        by_document = []
+        for start, stop in pairwise([*starts, length]):
+            ids = batch.input_ids[-1:, start:stop]
+            by_document.append(
+                stock_routers.logits(ids, start) if stock_routers else stock(input_ids=ids, use_cache=False).logits
+            )
+        logits = torch.cat(by_document, dim=1)[0]
+        expected_losses = [cross_entropy(logits, batch.labels[-1, :length])]
+        if stock_routers and has_router_loss:
+            expected_losses.append(stock_routers.loss())
+        (sum(expected_losses) + settings.z_weight * logits.logsumexp(dim=1).square().mean()).backward()
 
     # A gradient that should be zero, as a key's bias has, is all rounding. It is judged against the others' size.
-    expected = {name: p.grad for name, p in stock.named_parameters() if p.grad is not None}
-    found = {name: 0 if p.grad is None else p.grad / scale for name, p in ours.named_parameters()}
+    expected = split.parts(config, {name: p.grad for name, p in stock.named_parameters() if p.grad is not None})
+    found = {name: gradient / scale for name, gradient in split.reduced_gradients(ours, config).items()}
     floor = 1e-3 * torch.stack([gradient.norm() for gradient in expected.values()]).max()
     errors = {
         name: ((found[name] - gradient).norm() / gradient.norm().clamp(min=floor)).nan_to_num(torch.inf).item()
@@ -99,31 +115,8 @@ def compare_with_stock(
     worst = max(errors, key=errors.__getitem__)
     tf32 = settings.dtype == torch.float32 and device.type == "cuda" and settings.tuned_kernels
     tolerance = _TOLERANCES["fp8" if settings.fp8 else "tf32" if tf32 else settings.dtype]
-    return StockComparison(abs(loss / expected_loss - 1).item(), errors[worst], worst, tolerance)
-
-
-class _SameExperts(TorchFunctionMode):
-    """Makes a model's routers choose `choices` `[routers, tokens, chosen]`.
-
-    Where two experts are nearly tied, rounding decides between them, and the gradients would then differ by far more.
-    """
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.choices: Any = None
-        self._router: tuple[int, int] | None = None  # the one that was last called, and its number of experts
-        for index, (name, experts) in enumerate(routers(model).items()):
-            router = model.get_submodule(name)
-            router.register_forward_pre_hook(lambda *_, now=(index, experts): setattr(self, "_router", now))
-
-    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        if function in (torch.topk, torch.Tensor.topk) and self._router:
-            chosen, experts = self.choices[self._router[0]], self._router[1]
-            if args[0].shape[-1] == experts and result.indices.numel() == chosen.numel():
-                chosen, self._router = chosen.view_as(result.indices), None
-                return torch.return_types.topk((args[0].gather(-1, chosen), chosen))
-        return result
+    loss_error = (torch.stack(losses) / torch.stack(expected_losses) - 1).abs().max().item()
+    return StockComparison(loss_error, errors[worst], worst, tolerance)
 
 
 def fallbacks(settings: ForwardSettings) -> list[ForwardSettings]:
@@ -152,8 +145,8 @@ def describe_paths(config: ModelConfig, settings: ForwardSettings) -> str:
     if config.shape.attention_windows:
         paths.append("our attention" if capabilities.our_attention else "stock attention")
     if routers(config.meta_model):
-        paths.append("grouped experts" if capabilities.grouped_experts and settings.fused else "a loop over experts")
-        paths.append("a router loss" if config.router_loss_weight else "no router loss, as its config has none")
+        kernel = "grouped experts" if capabilities.grouped_experts and settings.fused else "a loop over experts"
+        paths.append(f"{kernel} {config.balancing}")
     if settings.fp8:
         paths.append(
             f"{settings.fp8} fp8 in the layers" + (", but not the experts" if routers(config.meta_model) else "")

@@ -16,6 +16,7 @@ from transformers.activations import ACT2FN
 from pipeline.errors import UserError, describe_error
 from pipeline.migrations.model_configs import names_architecture_subclass
 from pipeline.model import rotary
+from pipeline.model.balancing import Balancing, balancing_of, keep_biases_as_buffers, values_for_new_run
 from pipeline.model.config_keys import check_own_keys
 from pipeline.model.families import EXPERT_WIDTHS, STOCK_TYPES, WINDOWS, Family, find_family
 from pipeline.model.introspection import layer_kinds
@@ -52,6 +53,7 @@ class ModelConfig:
         """The stock model on the meta device. It is shared, so only read it."""
         with self.refusing_failures(), torch.device("meta"):
             model = AutoModelForCausalLM.from_config(self.to_transformers())
+            keep_biases_as_buffers(model)
         model.config.allow_global_per_layer_attribute_access = True  # or reading a size that varies by layer raises
         return model
 
@@ -85,8 +87,8 @@ class ModelConfig:
         return getattr(config, "rope_parameters", None) or {}, getattr(config, "layer_types", None) or []
 
     @property
-    def router_loss_weight(self) -> float:
-        return getattr(self.meta_model.config, "router_aux_loss_coef", None) or 0.0
+    def balancing(self) -> Balancing:
+        return balancing_of(self.meta_model)
 
     def with_values(self, **fields: Any) -> Self:
         return replace(self, values={**self.values, **fields})
@@ -166,11 +168,13 @@ def build_config(
     start_id: int,
     inherited: Mapping[str, Any] | None = None,
     is_from_run: bool = False,
+    is_stage: bool = False,
 ) -> ModelConfig:
     """`vocab_size` and `start_id` are the tokenizer's. `inherited` is the config of the weights to go on from.
 
     With `is_from_run` it is the config that a run stored. That has `model.config` in it already, as the release that
-    began the run understood it, so those keys are neither checked nor applied again.
+    began the run understood it, so those keys are neither checked nor applied again. With `is_stage` it is the
+    config of the stage before, whose way of balancing experts carries on.
     """
     base = inherited or (_published(settings.config_from) if settings.config_from else {})
     family = _family(settings, base, is_from_run)
@@ -198,7 +202,8 @@ def build_config(
         raise UserError(f"model.vocab_size is {rows}, but the tokenizer has {vocab_size} tokens. Leave it out.")
     if not is_from_run and rotary.sets_of_type(config.rotary_settings[0], "dynamic", "longrope"):
         config = config.with_values(**{BY_DOCUMENT: True})
-    return config
+    balancing = {} if is_from_run or is_stage else values_for_new_run(config.meta_model, config.values)
+    return config.with_values(**balancing) if balancing else config
 
 
 def _is_dynamic(config: ModelConfig, changes: Any = None) -> bool:

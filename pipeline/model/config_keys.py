@@ -3,12 +3,14 @@
 transformers checks types but few ranges, and a model with a negative epsilon or a window of 0 fails far from the cause.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from pipeline.errors import UserError
+from pipeline.model.balancing import BIAS_RATE, LOSS_WEIGHT
 from pipeline.model.families import EXPERT_WIDTHS, EXPERTS_PER_TOKEN, WINDOWS, Family
 from pipeline.recipe import ModelSettings
 from pipeline.recipe.validation_errors import near_miss
@@ -26,13 +28,16 @@ _NOW_IN_ROPE_PARAMETERS = {
 
 def check_own_keys(keys: Mapping[str, Any], family: Family, known: Collection[str]) -> None:
     """`known` are the fields of the config that the keys change, which may have more than its class declares."""
-    fields = {*family.defaults, *family.config_class.attribute_map, *known}
+    fields = {*family.defaults, *family.config_class.attribute_map, *known, LOSS_WEIGHT, BIAS_RATE}
     for name, value in keys.items():
         if name not in fields and name not in family.undeclared_fields:
             meant = _NOW_IN_ROPE_PARAMETERS.get(name) if "rope_parameters" in fields else None
             meant = meant or near_miss(name, fields)
             hint = f"Did you mean {meant}?" if meant else f"See {family.config_class.__name__} for those that it has."
             raise UserError(f"model.config.{name} is not a key of {family.model_type}'s config. {hint}")
+        is_strength = type(value) in (int, float) and 0 <= value < math.inf
+        if name in (LOSS_WEIGHT, BIAS_RATE) and not is_strength:
+            raise UserError(f"model.config.{name} is {value}, and should be at least 0, where 0 turns it off.")
         wanted = _range_missed(family, family.canonical(name), value) if type(value) in (int, float) else None
         if wanted:
             raise UserError(f"model.config.{name} is {value}, and should be {wanted}.")

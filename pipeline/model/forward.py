@@ -20,7 +20,8 @@ from pipeline.model.introspection import layers, routers
 from pipeline.model.loss import VocabularyShard, choose_head, loss_chunk_tokens, next_token_loss
 from pipeline.model.probe import OutputLayer, probe
 from pipeline.model.process_group import ProcessGroup
-from pipeline.model.tensor_parallel import shard_model, tensor_plan
+from pipeline.model.routing import Routers, Routing
+from pipeline.model.split import UNSPLIT, Split
 from pipeline.store.marks import IGNORED
 
 # transformers 5.27 renames the method, and earlier versions have only this name.
@@ -65,7 +66,7 @@ class Prediction:
     """`[rows]`: the next-token loss of each block, with no gradient."""
     hidden_states: torch.Tensor
     """`[rows, length, width]`, the output layer's input. Under sequence parallelism, only this process's shard."""
-    routing: experts.Routing | None
+    routing: Routing | None
 
 
 class _Losses(NamedTuple):
@@ -88,17 +89,15 @@ class TrainingModel(torch.nn.Module):
         model: PreTrainedModel,
         config: ModelConfig,
         settings: ForwardSettings,
-        sequence: ProcessGroup | None = None,
-        tensor: ProcessGroup | None = None,
+        split: Split = UNSPLIT,
     ) -> None:
-        """`sequence` and `tensor` are the groups for those kinds of parallelism. `model` is changed in place."""
+        """`model` is changed in place."""
         super().__init__()
         self.model: PreTrainedModel = matmul.speed_up(model, always=settings.sharded_weights or bool(settings.fp8))
         self.settings, self.capabilities = settings, probe(config)
-        self.sequence, self.tensor = sequence, tensor
-        self._vocabulary = VocabularyShard(tensor, config.shape.vocab_size) if tensor else None
-        if tensor:
-            shard_model(model, tensor_plan(config), tensor)
+        self.sequence, self.tensor = split.sequence, split.tensor
+        self._vocabulary = VocabularyShard(self.tensor, config.shape.vocab_size) if self.tensor else None
+        split.apply(model, config)
         if settings.fp8:
             fp8.convert(model, emulate=settings.fp8 == "emulated")
         if settings.tuned_kernels:
@@ -112,10 +111,10 @@ class TrainingModel(torch.nn.Module):
         elif not settings.fused:
             model.config._attn_implementation = "eager"
         # Sharding may leave the experts' matrices with widths that a grouped matmul can't take.
-        can_group = self.capabilities.grouped_experts and (not tensor or experts.can_group(model))
+        can_group = self.capabilities.grouped_experts and (not self.tensor or experts.can_group(model))
         experts.choose_kernel(model, grouped=can_group and settings.fused)
-        router_names = routers(config.meta_model)
-        self.routers = experts.Routers(model, router_names) if router_names else None
+        scores = self.capabilities.router_scores
+        self.routers = Routers(model, routers(config.meta_model), scores) if scores else None
         _keep_tf32_from_rotary_angles(model, settings)
         if settings.gradient_checkpointing:
             check_gradient_checkpointing(config)
@@ -239,7 +238,7 @@ def _of_whole_blocks(prediction: Prediction, group: ProcessGroup) -> Prediction:
     sums = group.gather(mine[None], 0).sum(dim=0)
     routing = prediction.routing
     if routing:
-        routing = experts.Routing(group.gather(routing.logits, 2), group.gather(routing.choices, 2))
+        routing = Routing(group.gather(routing.logits, 2), group.gather(routing.choices, 2))
     return Prediction(sums[0].clone(), sums[1].detach(), sums[2:].detach(), prediction.hidden_states, routing)
 
 

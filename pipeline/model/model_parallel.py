@@ -1,4 +1,4 @@
-"""Whether a model can have tensor or sequence parallelism. Sizes are counted, and the rest is tried in threads."""
+"""Whether a model can be split as a launch asks. Sizes are counted, and the rest is tried in threads."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ from pipeline.errors import UserError
 from pipeline.launch.parallelism import Parallelism
 from pipeline.model import attention
 from pipeline.model.config import ModelConfig
+from pipeline.model.expert_parallel import check_experts
 from pipeline.model.families import EXPERT_WIDTHS
 from pipeline.model.fp8 import check_fp8
 from pipeline.model.probe import probe, proxy_model, quietly
@@ -33,6 +34,8 @@ def check_launch(recipe: Recipe, config: ModelConfig, parallelism: Parallelism) 
 
 def check_layout(config: ModelConfig, mesh: Mesh, block_size: int) -> None:
     """Refuse a layout that would not give one process's losses."""
+    if mesh.expert > 1:
+        check_experts(config, mesh.expert)
     for dimension in ("tensor", "sequence"):
         reason = _obstacle(config, dimension) if getattr(mesh, dimension) > 1 else None
         if reason:

@@ -15,9 +15,11 @@ import torch
 from transformers.utils import logging
 
 from pipeline.errors import UserError
+from pipeline.migrations.model_configs import balances_as_released
 from pipeline.model import attention, experts
 from pipeline.model.config import ModelConfig
 from pipeline.model.introspection import routers
+from pipeline.model.routing import Routers, RouterScores
 from pipeline.model.weights import empty_model, fill, parameter_shapes, persistent_buffers
 from pipeline.recipe import Recipe
 
@@ -44,6 +46,8 @@ class Capabilities:
     grouped_experts: bool
     unused_parameters: bool
     """Whether some get no gradient."""
+    router_scores: RouterScores | None
+    """None in a model without experts."""
 
 
 def check_model(recipe: Recipe, config: ModelConfig) -> None:
@@ -83,7 +87,7 @@ def probe(config: ModelConfig) -> Capabilities:
             alone = torch.cat([logits(part) for part in ids.tensor_split([boundary], dim=1) if part.numel()], dim=1)
             isolates = _gives(alone, lambda: logits(ids, position_ids=restarted))
             output_layer = _output_layer(model, ids, expected)
-            _check_routers(model, name, lambda: logits(ids))
+            router_scores = _router_scores(model, name, lambda: logits(ids))
 
             def ours(positions: torch.Tensor, isolated: bool) -> torch.Tensor:
                 with attention.Rows(positions, isolated).described() as inputs:
@@ -95,7 +99,9 @@ def probe(config: ModelConfig) -> Capabilities:
             isolated = our_attention and _gives(alone, lambda: ours(restarted, True))
     if isolates and not isolated:  # one attention serves every run of a model
         our_attention = False
-    return Capabilities(output_layer, our_attention, isolates or isolated, experts.can_group(model), unused)
+    return Capabilities(
+        output_layer, our_attention, isolates or isolated, experts.can_group(model), unused, router_scores
+    )
 
 
 @contextmanager
@@ -151,13 +157,16 @@ def _output_layer(model: Any, ids: torch.Tensor, expected: torch.Tensor) -> Outp
     return layer if _gives(expected, lambda: layer.logits(head(states()))) else None
 
 
-def _check_routers(model: Any, name: str, forward: Callable[[], torch.Tensor]) -> None:
-    if found := routers(model):
-        recorder = experts.Routers(model, found)
-        forward()
-        recorder.take(rows=1).losses()
-    elif any("Expert" in type(module).__name__ for module in model.modules()):
-        raise UserError(f"model: {name}'s experts are not stacked beside a router, so their loads can't be balanced.")
+def _router_scores(model: Any, name: str, forward: Callable[[], torch.Tensor]) -> RouterScores | None:
+    if not (found := routers(model)):
+        if any("Expert" in type(module).__name__ for module in model.modules()):
+            raise UserError(f"model: {name}'s experts are not stacked beside a router, so they can't be balanced.")
+        return None
+    recorder = Routers(model, found)
+    forward()
+    if not (scores := recorder.identify_scores()):
+        raise UserError(f"model: {name}'s routers don't give one score for each expert, so they can't be balanced.")
+    return RouterScores(0) if balances_as_released(model.config) else scores
 
 
 def _leaves(tensor: torch.Tensor) -> set[torch.Tensor]:

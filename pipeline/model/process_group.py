@@ -1,10 +1,14 @@
-"""Processes that compute one forward pass together, and the collectives between them, with their gradients."""
+"""Processes that compute one forward pass together, and the collectives between them, with their gradients.
+
+They are torch's functional collectives, which the compiler traces, so a split layer is still one graph. Waiting for
+one only orders the GPU's streams, and the compiler may move other work before it.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch.distributed import _functional_collectives as collectives
 
 from pipeline.runtime.processes import Processes
 
@@ -27,19 +31,17 @@ class ProcessGroup:
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """The sum over the group, as a new tensor. Autograd doesn't follow it."""
-        total = tensor.clone(memory_format=torch.contiguous_format)
-        if self.torch_group is not None:
-            dist.all_reduce(total, group=self.torch_group)
-        return total
+        sent = tensor.detach().contiguous()
+        if self.torch_group is None:
+            return sent.clone()
+        return collectives.wait_tensor(collectives.all_reduce(sent, "sum", self.torch_group))
 
     def all_to_all(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sends row `i` of `[size, ...]` to rank `i`, and returns the rows received. Autograd doesn't follow it."""
-        sent = tensor.contiguous()
-        received = torch.empty_like(sent)
+        sent = tensor.detach().contiguous()
         if self.torch_group is None:
-            return received.copy_(sent)
-        dist.all_to_all_single(received, sent, group=self.torch_group)
-        return received
+            return sent.clone()
+        return collectives.wait_tensor(collectives.all_to_all_single(sent, None, None, self.torch_group))
 
     def copy_to_region(self, tensor: torch.Tensor) -> torch.Tensor:
         """Where a replicated tensor enters the tensor-parallel region. Its gradient is all-reduced."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from pipeline.model.introspection import experts_per_token, is_experts, is_norm, layers
+from pipeline.model.introspection import experts_per_token, is_experts, is_norm, layers, routers
 from pipeline.model.roles import Role
 
 
@@ -39,6 +39,12 @@ class Shape:
     """Values that a layer keeps for the backward pass, for each token: in fp32, and in the compute precision."""
     recast_activations: int
     """More under autocast, where matrices that read the same input each keep their own 16-bit copy of it."""
+    experts: int
+    """In each layer that has any, and not counting those that every token uses."""
+    expert_parameters: int
+    layer_expert_parameters: int
+    routed_copies: int
+    """How often a token is sent to an expert, over all layers."""
 
     @property
     def embedding_parameters(self) -> int:
@@ -52,6 +58,20 @@ class Shape:
         sizes: dict[str, Any] = {name: -(-getattr(self, name) // tensor) for name in sharded}
         sizes["recast_activations"] = self.recast_activations if tensor == 1 else 0
         return replace(self, **sizes, saved_activations=(in_fp32, whole + (kept - whole) // tensor))
+
+    def with_experts(self, experts: int) -> "Shape":
+        """The weights that a process holds or gathers, if it has so many experts in each layer."""
+        if not self.experts:
+            return self
+        in_all, in_layer = (
+            each * experts // self.experts for each in (self.expert_parameters, self.layer_expert_parameters)
+        )
+        sizes: dict[str, Any] = {"experts": experts, "expert_parameters": in_all, "layer_expert_parameters": in_layer}
+        for name in ("parameters", "parameters_in_layers", "matrix_parameters"):
+            sizes[name] = getattr(self, name) + in_all - self.expert_parameters
+        for name in ("layer_parameters", "layer_matrix_parameters"):
+            sizes[name] = getattr(self, name) + in_layer - self.layer_expert_parameters
+        return replace(self, **sizes)
 
     def flops_per_token(self, block_size: int) -> int:
         """Forward and backward, as MFU is usually counted: attention over a whole window, and nothing recomputed."""
@@ -114,6 +134,10 @@ def measure(model: Any, by_name: Mapping[str, Role], settings: Mapping[str, Any]
         attention_windows=_attention_windows(config, stack),
         saved_activations=(in_fp32, kept),
         recast_activations=width * max(0, sum(parameter.ndim == 2 for parameter in own) - 4),
+        experts=max((len(parameter) for parameter in in_experts if parameter.ndim == 3), default=0),
+        expert_parameters=sum(parameter.numel() for parameter in in_experts),
+        layer_expert_parameters=max(sum(p.numel() for p in layer.parameters() if p in in_experts) for layer in stack),
+        routed_copies=len(routers(model)) * experts_per_token(config) if in_experts else 0,
     )
 
 

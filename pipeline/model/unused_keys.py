@@ -15,17 +15,18 @@ import torch
 
 from pipeline.errors import UserError
 from pipeline.model import rotary
+from pipeline.model.balancing import BIAS_RATE, LOSS_WEIGHT
 from pipeline.model.config import ModelConfig
 from pipeline.model.families import WINDOWS
+from pipeline.model.introspection import routers
 from pipeline.model.probe import proxy_model, quietly
 from pipeline.model.weights import parameter_shapes
 
 KeyPath = tuple[str, ...]
 
 _TOKENS = 12
-# These are for generation or for the routers' loss, which the model's forward pass has no part in.
+# These are for generation, which the model's forward pass has no part in.
 _READ_ELSEWHERE = {"bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "max_position_embeddings"}
-_ROUTER_LOSS = "router_aux_loss_coef"
 # These read every field, to copy, check or measure a config.
 _NOT_THE_MODEL = ("pipeline.", "huggingface_hub.", "transformers.configuration_utils", "dataclasses", "copy")
 _WINDOW_FIELDS = {*WINDOWS, "use_sliding_window"}
@@ -87,8 +88,10 @@ def _why_unused(config: ModelConfig, without: ModelConfig, path: KeyPath, value:
     if changed <= _WINDOW_FIELDS:
         has_effect = _differ(config, without) or _differ(config, config.with_windows(2, if_within=range(3, 2**62)))
         return None if has_effect else f"no layer of this {family} attends within a window"
-    if _ROUTER_LOSS in changed:
-        return None if any(role.kind == "router" for role in config.roles.values()) else "the model has no experts"
+    if changed & {LOSS_WEIGHT, BIAS_RATE}:
+        if config.balancing != without.balancing:
+            return None
+        return "its routers have no bias to update" if routers(config.meta_model) else "the model has no experts"
     if changed & (_fields_read(config, has_weights) | _fields_read(without, has_weights)):
         return None
     return f"transformers' {family} never reads it{' once it has weights' if has_weights else ''}"

@@ -14,6 +14,7 @@ from transformers.initialization import no_init_weights
 from pipeline.data.permutation import stable_seed
 from pipeline.errors import UserError
 from pipeline.migrations.run_folders import BUFFERS
+from pipeline.model.balancing import keep_biases_as_buffers
 from pipeline.model.config import ModelConfig
 from pipeline.model.rotary_by_length import BY_DOCUMENT, scale_each_document
 from pipeline.recipe.schema.model import TUNED_FAMILIES
@@ -42,6 +43,7 @@ def empty_model(config: Any, constructed: dict[torch.Tensor, torch.Tensor] | Non
         torch.default_generator.manual_seed(0)  # some buffers are random, and every process needs the same
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.tie_weights()
+    keep_biases_as_buffers(model)
     train_every_token(model)
     if getattr(config, BY_DOCUMENT, False):
         scale_each_document(model)

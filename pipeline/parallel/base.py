@@ -18,10 +18,12 @@ from transformers import PreTrainedModel
 
 from pipeline.launch.parallelism import Parallelism
 from pipeline.migrations.checkpoints import adam_step_count
+from pipeline.model.comparison import StockComparison, compare_with_stock
 from pipeline.model.config import ModelConfig
 from pipeline.model.forward import ForwardSettings, TrainingModel
 from pipeline.model.weights import Weights, empty_model, fill, persistent_buffers
 from pipeline.optimizers.optimizer import Optimizer
+from pipeline.parallel.meshes import split_for
 from pipeline.recipe import OptimizerSettings
 from pipeline.runs.checkpoints.extra_state import unpack
 from pipeline.runs.checkpoints.format import WEIGHTS, Checkpoint
@@ -41,10 +43,10 @@ class EngineSpec:
     micro_batch_size: int
     accumulation_steps: int
 
-    @property
-    def unsharded_pass(self) -> tuple[int, int]:
-        """The rows and length of a pass that one process could make alone in about the same memory."""
-        return max(1, self.micro_batch_size // self.parallelism.tensor), self.block_size // self.parallelism.sequence
+    def compare_with_stock(self, rows: int, block_size: int) -> StockComparison:
+        """Of the model as this launch splits it. Every process must call this together."""
+        split = split_for(self.parallelism.mesh, self.device)
+        return compare_with_stock(self.config, self.forward, rows, block_size, self.device, split)
 
 
 @dataclass(frozen=True)

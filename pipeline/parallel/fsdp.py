@@ -1,76 +1,50 @@
 """FSDP2, on torch's `fully_shard`: each process has some rows of every parameter, and gathers a layer at a time.
 
-Tensor and sequence parallelism run inside it. What it shards is then a process's tensor-parallel shard.
+Tensor, sequence and expert parallelism run inside it. What it shards is then what those leave to a process.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
-from itertools import pairwise
+from functools import partial
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from pipeline.model.expert_parallel import expert_parameters
 from pipeline.model.forward import TrainingModel
-from pipeline.model.introspection import layers
+from pipeline.model.introspection import is_experts, layers
 from pipeline.model.precision import accept_16_bit_weights
-from pipeline.model.process_group import ProcessGroup
 from pipeline.model.roles import Role
 from pipeline.model.tensor_parallel import tensor_plan
 from pipeline.model.weights import Weights, empty_model, parameter_shapes
 from pipeline.optimizers.muon import orthogonalize_layers, working_dtype
 from pipeline.optimizers.optimizer import Optimizer
 from pipeline.parallel.base import Engine, EngineSpec, ParameterShard, norm_of
+from pipeline.parallel.meshes import DeviceMeshes, device_meshes
 from pipeline.runs.checkpoints.format import Checkpoint
 from pipeline.runtime.mesh import FlatPlacement
-
-
-@cache
-def _device_mesh(
-    world: object, device: str, sizes: tuple[int, ...], names: tuple[str, ...] | None = None
-) -> DeviceMesh:
-    """Shared by the engines of all stages in one `world`, since each new process group holds GPU memory for good."""
-    return init_device_mesh(device, sizes, mesh_dim_names=names)
 
 
 class FsdpEngine(Engine):
     def __init__(self, spec: EngineSpec, start: Weights | Checkpoint) -> None:
         super().__init__(spec, start)
         self._shard = self.mesh.along("shard", "sequence")
-        sizes = {"replicate": self.mesh.replicate, "shard": self._shard.count}
-        sizes |= {"tensor": self.mesh.tensor} if self.mesh.tensor > 1 else {}
-        mesh = _device_mesh(dist.group.WORLD, spec.device.type, tuple(sizes.values()), tuple(sizes))
-        self._group, sequence = mesh.get_group("shard"), None
-        self._tensor = ProcessGroup(self.mesh.along("tensor"), mesh.get_group("tensor")) if "tensor" in sizes else None
-        if self.mesh.sequence > 1:
-            grid = _device_mesh(dist.group.WORLD, spec.device.type, (self.mesh.data.count, *self.mesh.sizes[2:]))
-            sequence = ProcessGroup(self.mesh.along("sequence"), grid.get_group(1))
-        mesh = mesh["replicate", "shard"] if self.replicas.count > 1 else mesh["shard"]
+        meshes = device_meshes(self.mesh, spec.device)
+        self._group, self._tensor = meshes.weights.get_group("shard"), meshes.split.tensor
+        self._split_experts = expert_parameters(spec.config.meta_model) if meshes.experts else set()
         self._plan = tensor_plan(spec.config) if self._tensor else None
         placements = self._plan.placements if self._plan else {}
         tensor = self.mesh.along("tensor")
 
         stock = empty_model(spec.config.to_transformers())
         self.optimizer = Optimizer(stock, spec.config, spec.optimizer, self._orthogonalize, placements)
-        self.model = TrainingModel(stock, spec.config, spec.forward, sequence, self._tensor).train()
-        # Layers are gathered in bf16, to which autocast would round their matrices anyway, and summed in fp32.
-        gathered = torch.bfloat16 if spec.forward.dtype == torch.bfloat16 else None
-        policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        self._layers: list[Any] = list(layers(stock))
-        for layer in self._layers:
-            if gathered:
-                accept_16_bit_weights(layer)
-            fully_shard(
-                layer, mesh=mesh, mp_policy=policy, reshard_after_forward=spec.parallelism.reshard_after_forward
-            )
-        self._wrapped = fully_shard(self.model, mesh=mesh)
-        # Each layer is gathered while the one before it computes. For the backward pass torch arranges that itself.
-        for module, following in pairwise([self._wrapped, *self._layers]):
-            module.set_modules_to_forward_prefetch([following])
+        self.model = TrainingModel(stock, spec.config, spec.forward, meshes.split).train()
+        self._units = _shard_units(self.model, spec, meshes)
+        self._wrapped = self.model
         buffers = dict(self.model.named_buffers())
         self.model.to_empty(device=spec.device)
         for name, buffer in self.model.named_buffers():
@@ -80,8 +54,8 @@ class FsdpEngine(Engine):
         self._sharded: dict[str, Any] = dict(stock.named_parameters())
         self.shards, shapes = [], parameter_shapes(spec.config)
         for name, parameter in self._sharded.items():
-            local, row = parameter.to_local().detach(), parameter.shape[1:].numel()
-            first = row * sum(self._rows(len(parameter))[: self._shard.rank])
+            local = parameter.to_local().detach()
+            first = parameter.shape[1:].numel() * self._first_row(name, len(parameter))
             flat = placements[name].flattened(shapes[name], tensor) if name in placements else FlatPlacement()
             is_copy = name not in placements and not tensor.is_main
             last = first + local.numel()
@@ -98,6 +72,10 @@ class FsdpEngine(Engine):
         for shard in self.shards:
             gradient = self._sharded[shard.parameter].grad
             shard.owner.grad = None if gradient is None else gradient.to_local()
+        # An expert has the tokens of all its group, but FSDP has averaged only over the processes that hold it.
+        of_experts = [shard.owner.grad for shard in self.shards if shard.parameter in self._split_experts]
+        if gradients := [gradient for gradient in of_experts if gradient is not None]:
+            torch._foreach_div_(gradients, self.mesh.expert)
         self._reduce_replicated()
         copies = {shard.owner for shard in self.shards if shard.is_copy}
         trained = [p for group in self.optimizer.groups for p in group["params"] if p.grad is not None]
@@ -112,7 +90,7 @@ class FsdpEngine(Engine):
             shard.owner.grad = self._sharded[shard.parameter].grad = None
 
     def weights_changed(self) -> None:
-        for module in (self._wrapped, *self._layers):  # after a forward pass with no backward, some stay gathered
+        for module in self._units:  # after a forward pass with no backward, some stay gathered
             module.reshard()
 
     def _reduce_replicated(self) -> None:
@@ -126,17 +104,19 @@ class FsdpEngine(Engine):
             for (name, gradient), total in zip(gradients.items(), sums, strict=True):
                 torch.div(total.view_as(gradient), 1 if name in self._plan.summed else self.mesh.tensor, out=gradient)
 
-    def _rows(self, rows: int) -> list[int]:
-        """How many of a parameter's rows each process has."""
-        each = -(-rows // self._shard.count)
-        return [max(0, min(each, rows - rank * each)) for rank in range(self._shard.count)]
+    def _first_row(self, name: str, rows: int) -> int:
+        """Where this process's shard begins in the whole parameter, of which FSDP was given so many `rows`."""
+        if name not in self._split_experts:
+            return sum(_rows_by_process(rows, self._shard.count)[: self._shard.rank])
+        holders = self.mesh.expert_holders
+        return rows * self.mesh.along_experts.rank + sum(_rows_by_process(rows, holders.count)[: holders.rank])
 
     def _orthogonalize(self, stack: torch.Tensor, role: Role, shape: torch.Size) -> torch.Tensor:
         """Each process is sent all the rows of some layers, and sends the results back the same way."""
         if len(shape) == 3:  # each process has whole experts
             return self._orthogonalize_tensor_shards(stack, role, shape) if len(stack) else stack
         height = shape[0] // self.mesh.tensor if role.placement and role.placement.dim == 0 else shape[0]
-        rows, ranks, columns = self._rows(height), range(self._shard.count), stack.shape[2]
+        rows, ranks, columns = _rows_by_process(height, self._shard.count), range(self._shard.count), stack.shape[2]
         counts = [len(stack[replace(self._shard, rank=rank).share(len(stack))]) for rank in ranks]
         mine = counts[self._shard.rank]
         scattered, gathered = [count * stack.shape[1] for count in counts], [mine * count for count in rows]
@@ -164,3 +144,32 @@ class FsdpEngine(Engine):
         whole = group.exchange(padded.view(len(padded), -1, flat.last - flat.first), scatter_dim=0, gather_dim=2)
         results = orthogonalize_layers(whole.reshape(-1, *shape[-2:]), role).view(whole.shape)
         return group.exchange(results, scatter_dim=2, gather_dim=0).reshape(padded.shape)[: len(stack)]
+
+
+def _rows_by_process(rows: int, processes: int) -> list[int]:
+    each = -(-rows // processes)
+    return [max(0, min(each, rows - rank * each)) for rank in range(processes)]
+
+
+def _shard_units(model: TrainingModel, spec: EngineSpec, meshes: DeviceMeshes) -> list[Any]:
+    """Applies FSDP, and returns what it gathers one at a time: the model, each layer, and experts that are split."""
+    # Layers are gathered in bf16, to which autocast would round their matrices anyway, and summed in fp32.
+    gathered = torch.bfloat16 if spec.forward.dtype == torch.bfloat16 else None
+    policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    shard = partial(fully_shard, mp_policy=policy, reshard_after_forward=spec.parallelism.reshard_after_forward)
+    by_layer: list[list[Any]] = []
+    for layer in layers(model.model):
+        if gathered:
+            accept_16_bit_weights(layer)
+        split = [
+            shard(module, mesh=meshes.experts) for module in layer.modules() if meshes.experts and is_experts(module)
+        ]
+        by_layer.append([shard(layer, mesh=meshes.weights), *split])
+    root = fully_shard(model, mesh=meshes.weights)
+    # Each layer is gathered while the one before it computes. For the backward pass torch arranges that itself, but
+    # only one unit ahead, and a layer with split experts is two.
+    for units, following in pairwise([[root], *by_layer]):
+        units[0].set_modules_to_forward_prefetch(following)
+        if meshes.experts and units[0] is not root:
+            following[0].set_modules_to_backward_prefetch(units)
+    return [root, *chain.from_iterable(by_layer)]

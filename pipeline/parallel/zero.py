@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from pipeline.errors import UserError
+from pipeline.model.balancing import keep_biases_as_buffers
 from pipeline.model.forward import TrainingModel
 from pipeline.model.precision import accept_16_bit_weights
 from pipeline.model.weights import Weights, empty_model, fill, train_every_token
@@ -62,6 +63,7 @@ class ZeroEngine(Engine):
                 stock = AutoModelForCausalLM.from_config(deepcopy(stock.config), dtype=dtype)
                 stock.tie_weights()
                 train_every_token(stock)
+            keep_biases_as_buffers(stock)
         else:
             stock = fill(
                 empty_model(stock.config), lambda name: torch.zeros(shapes[name], dtype=dtype, device=spec.device)

@@ -24,6 +24,8 @@ class Mesh:
     """These shard the optimizer's state too, and read different parts of the same blocks."""
     tensor: int = 1
     """These shard each matmul between them, and read the same tokens."""
+    expert: int = 1
+    """No dimension of its own: of the processes along `shard` and `sequence`, so many neighbours split the experts."""
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -33,6 +35,22 @@ class Mesh:
     def data(self) -> Processes:
         """This process's rank among those that read different blocks."""
         return self.along("replicate", "shard")
+
+    @property
+    def splits_model(self) -> bool:
+        """Whether a process needs others for a forward pass, even once it has gathered its weights."""
+        return self.sequence * self.tensor * self.expert > 1
+
+    @property
+    def along_experts(self) -> Processes:
+        """This process's rank among those that between them have every expert once."""
+        return Processes(self.along("shard", "sequence").rank % self.expert, self.expert)
+
+    @property
+    def expert_holders(self) -> Processes:
+        """This process's rank among those of its replica that are given the same experts."""
+        shards = self.along("shard", "sequence")
+        return Processes(shards.rank // self.expert, shards.count // self.expert)
 
     def along(self, *dimensions: Dimension) -> Processes:
         """This process's rank among those that differ from it only in these."""

@@ -30,6 +30,12 @@ def is_labelled(tokens: np.ndarray) -> np.ndarray:
     return tokens & UNLABELLED == 0
 
 
+def length_before_padding(tokens: np.ndarray, start_id: int) -> int:
+    """Padding consists of start tokens with no label. Only its first may have one, and is marked as a start."""
+    is_padding = (tokens & ID == start_id) & (is_start(tokens) | ~is_labelled(tokens))
+    return len(tokens) - int(np.cumprod(is_padding[::-1]).sum())
+
+
 def labelled_bytes(tokens: np.ndarray, token_bytes: np.ndarray) -> np.ndarray:
     """The bytes of text that each token stands for, or 0 where it has no label."""
     return np.where(is_labelled(tokens), token_bytes[tokens & ID], 0)

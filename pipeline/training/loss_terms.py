@@ -6,11 +6,15 @@ from dataclasses import dataclass
 import torch
 
 from pipeline.data.loader import Batch
+from pipeline.migrations.model_configs import balances_as_released
+from pipeline.model.config import ModelConfig
 from pipeline.model.forward import Prediction, TrainingModel
 from pipeline.model.introspection import routers
 from pipeline.parallel import EngineSpec
 from pipeline.store.marks import IGNORED
 from pipeline.training.callbacks import Callbacks
+
+EXPERT_TOKENS = "expert_tokens"
 
 
 class LossTerm(ABC):
@@ -72,12 +76,13 @@ class RouterLoss(LossTerm):
 
     name = "router_loss"
 
-    def __init__(self, weight: float) -> None:
-        self.weight = weight
+    def __init__(self, config: ModelConfig) -> None:
+        self.weight = config.balancing.loss_weight
+        self._counts_padding = balances_as_released(config.meta_model.config)
 
     def sum(self, model: TrainingModel, batch: Batch, prediction: Prediction) -> torch.Tensor:
         assert prediction.routing
-        return (prediction.routing.losses() * _is_real(batch)).sum()
+        return prediction.routing.losses(self._counted(batch)).sum()
 
     def count(self, batch: Batch) -> torch.Tensor:
         return _is_real(batch).sum()
@@ -85,11 +90,17 @@ class RouterLoss(LossTerm):
     def tallies(self, batch: Batch, prediction: Prediction) -> dict[str, torch.Tensor]:
         """`[routers, experts]`: the tokens that went to each expert."""
         assert prediction.routing
-        return {"expert_tokens": (prediction.routing.loads() * _is_real(batch)[:, None]).sum(dim=1)}
+        return {EXPERT_TOKENS: prediction.routing.loads(self._counted(batch)).sum(dim=1)}
 
     def statistics(self, tallies: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        loads = tallies["expert_tokens"]
-        return {"expert_load": (loads.amax(dim=1) / loads.mean(dim=1)).max()}
+        loads = tallies[EXPERT_TOKENS]
+        return tallies | {"expert_load": (loads.amax(dim=1) / loads.mean(dim=1)).max()}
+
+    def _counted(self, batch: Batch) -> torch.Tensor:
+        """`[rows, length]`: the inputs that aren't padding. A prompt has no labels, and counts all the same."""
+        length = batch.labels.shape[1]
+        lengths = (length - batch.padding * (not self._counts_padding)) * _is_real(batch)
+        return torch.arange(length, device=lengths.device) < lengths[:, None]
 
 
 @dataclass(frozen=True)
@@ -112,7 +123,7 @@ def loss_terms(spec: EngineSpec, sources: int, callbacks: Callbacks) -> list[Los
     if spec.forward.z_weight:
         terms.append(ZLoss())
     if routers(spec.config.meta_model):
-        terms.append(RouterLoss(spec.config.router_loss_weight))
+        terms.append(RouterLoss(spec.config))
     if callbacks.overriding("extra_loss"):
         terms.append(CallbackLoss(callbacks))
     return terms

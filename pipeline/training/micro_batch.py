@@ -12,7 +12,7 @@ from pipeline.errors import UserError
 from pipeline.model.forward import TrainingModel, kernels
 from pipeline.model.introspection import layer_kinds, layers
 from pipeline.model.probe import quietly
-from pipeline.model.process_group import ProcessGroup
+from pipeline.model.split import Split
 from pipeline.model.weights import empty_model, fill
 from pipeline.parallel import EngineSpec
 from pipeline.planning.memory import GPU_HEADROOM, evened, largest_useful_micro_batch, state_memory
@@ -68,7 +68,6 @@ def try_sizes(spec: EngineSpec, most: int, limit: Callable[[int], Any]) -> int:
     `limit(held_bytes)` is a context that leaves room for the engine, less what the proxy model already holds.
     """
     mesh, device = spec.parallelism.mesh, spec.device
-    groups = [ProcessGroup(each) if each.count > 1 else None for each in (mesh.along("sequence"), mesh.along("tensor"))]
     # Each size would be compiled anew, as would FlexAttention for masking, which keeps no more than SDPA does.
     settings = replace(spec.forward, compiled=False, compiled_loss=False, mask_documents=False)
     if spec.parallelism.zero_stage and settings.dtype == torch.bfloat16:  # its weights need no 16-bit copies either
@@ -78,12 +77,13 @@ def try_sizes(spec: EngineSpec, most: int, limit: Callable[[int], Any]) -> int:
         stock, kinds = empty_model(spec.config.to_transformers()), layer_kinds(spec.config.meta_model)
         for index, first in enumerate(map(kinds.index, kinds)):
             layers(stock)[index] = layers(stock)[first]
-        model = TrainingModel(stock, spec.config, settings, *groups).train()
+        model = TrainingModel(stock, spec.config, settings, Split.that_sends_nothing(mesh)).train()
         fill(stock, lambda name: torch.zeros(stock.get_parameter(name).shape, device=device))
         blank = Batch.blank(rows, spec.block_size, device)
         model.predict(blank._replace(labels=blank.input_ids)).loss.backward()
 
-    held = spec.config.shape.parameters - spec.config.shape.parameters_in_layers + spec.config.shape.layer_parameters
+    shape = spec.config.shape.with_experts(spec.config.shape.experts // mesh.expert)
+    held = shape.parameters - shape.parameters_in_layers + shape.layer_parameters
     with limit(4 * held // mesh.tensor), kernels(device, settings), quietly():
         return largest_that_fits(attempt, most)
 

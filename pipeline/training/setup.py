@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pipeline.data.loader import Loader
+from pipeline.model.balancing import even_hash_tables
 from pipeline.model.forward import kernels
 from pipeline.parallel import Engine, EngineSpec, build_engine, distributed
 from pipeline.recipe import Recipe
@@ -94,7 +95,7 @@ def _engine(
     engine = build_engine(spec, from_trainer.weights(initial.weights) if from_trainer else initial.weights)
     if from_trainer:
         from_trainer.load_optimizer(engine)
-    engine.load_buffers(initial.buffers)
+    engine.load_buffers({**even_hash_tables(spec.config.meta_model), **initial.buffers})
     return engine
 
 

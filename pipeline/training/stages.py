@@ -106,7 +106,8 @@ def _next_config(recipe: Recipe, before: ModelConfig, changes: Mapping[str, Any]
 
     def build(keys: Mapping[str, Any]) -> ModelConfig:
         only_these = dict.fromkeys(["architecture", *CONFIG_KEYS]) | {"config": keys, "grow": True}
-        return build_config(recipe.model.model_copy(update=only_these), context, before.shape.vocab_size, 0, inherited)
+        settings = recipe.model.model_copy(update=only_these)
+        return build_config(settings, context, before.shape.vocab_size, 0, inherited, is_stage=True)
 
     try:
         config = build(changes)

@@ -17,9 +17,10 @@ from pipeline.runtime.threads import Threads
 from pipeline.store.shards import UnreadableTokens
 from pipeline.training import norms, stability
 from pipeline.training.batches import BatchIterator
+from pipeline.training.bias_update import BiasUpdate
 from pipeline.training.callbacks import Callbacks
 from pipeline.training.checkpointer import Checkpointer
-from pipeline.training.loss_terms import LossTerm
+from pipeline.training.loss_terms import EXPERT_TOKENS, LossTerm
 from pipeline.training.objective import Objective
 from pipeline.training.pending_metrics import PendingMetrics
 from pipeline.training.recorder import NEEDS_HOST, UNREADABLE, Recorder
@@ -43,6 +44,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self.stage = self.timeline.stage_at(self.state.step + 1)
         self.run_ahead = RunAhead(self.stage, self.recorder, self.validator, self.checkpointer, self.stopper)
+        self._bias_update = BiasUpdate(self.engine)
         self._threads = Threads(self.engine.spec.device)
 
     @property
@@ -108,7 +110,10 @@ class Trainer:
         self.callbacks.fire("on_before_step", step, logged, loss_scale)
         skip = stability.should_skip(self.state, results["loss"], grad_norm, self.recipe.train.on_spike)
         divisor = loss_scale * clip_divisor(grad_norm, self.recipe.optimizer.clip)
-        engine.optimizer.scale_gradients(divisor, skip | (results[UNREADABLE] > 0))
+        changes_nothing = skip | (results[UNREADABLE] > 0)
+        engine.optimizer.scale_gradients(divisor, changes_nothing)
+        if EXPERT_TOKENS in results:
+            self._bias_update.apply(results.pop(EXPERT_TOKENS), changes_nothing)
         engine.optimizer.set_learning_rates(self.timeline.learning_rates(step))
         with norms.measuring(engine, loss_scale) if step % norms.EVERY_STEPS == 0 else nullcontext() as layer_norms:
             engine.optimizer_step()

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pipeline.errors import RunFailed, describe_error
-from pipeline.model.comparison import compare_with_stock, describe, fallbacks
+from pipeline.model.comparison import describe, fallbacks
 from pipeline.parallel import EngineSpec
 from pipeline.recipe import Recipe
 from pipeline.recipe.schema.model import TUNED_FAMILIES
@@ -33,9 +33,10 @@ def verified(recipe: Recipe, wanted: EngineSpec) -> tuple[EngineSpec, Verificati
         if not largest and settings is not ways[-1]:  # a broken cuDNN says what a full memory does
             problem, largest = "not even one block could be computed", 1
         spec = with_micro_batch(recipe, spec, largest)
+        all_can_compute = not any(from_every_process(problem is not None))  # a split model needs them all
         try:
-            if not problem:
-                comparison = compare_with_stock(spec.config, settings, *spec.unsharded_pass, spec.device)
+            if all_can_compute:
+                comparison = spec.compare_with_stock(spec.micro_batch_size, spec.block_size)
                 problem = None if comparison.agrees else str(comparison)
         except Exception as error:  # a compiler or a kernel may raise anything
             problem = describe_error(error)

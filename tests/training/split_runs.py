@@ -1,6 +1,6 @@
 """As a program: what `test_splitting` needs done in four processes, which are forked so as to import only once.
 
-A job is a layout, as the sizes that `accelerate launch` would hand on, and either a run's overrides or a check's name.
+A job is a layout, such as `tp=2,ep=2`, and either a run's overrides or a check's name.
 """
 
 import json
@@ -15,9 +15,12 @@ import torch
 from transformers import AutoModelForCausalLM  # noqa: F401
 
 from pipeline import RunFailed
+from pipeline.launch.files import launcher_variables, read_launch_file
 from pipeline.model import process_group
 from pipeline.parallel import fsdp  # noqa: F401
 from pipeline.runtime.devices import barrier
+from pipeline.runtime.mesh import Mesh
+from pipeline.runtime.processes import Processes
 from pipeline.training import export, norms  # noqa: F401
 from tests.checking.faults import hurry, whole_check
 from tests.runs_for_tests import UNREADABLE, train_here, unreadable
@@ -37,18 +40,20 @@ def no_fault(patch):
     pass
 
 
-CHECKS = {each.__name__: each for each in (gradients_of_one_process_only, gradients_that_are_not_sent_back, no_fault)}
+_CHECKS = gradients_of_one_process_only, gradients_that_are_not_sent_back, no_fault
+CHECKS = {each.__name__: each for each in _CHECKS}
+MISPLACED = "misplaced"
 
 
 def _work(rank, port, jobs):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(PROCESSES), LOCAL_WORLD_SIZE=str(PROCESSES), LOCAL_RANK=str(rank))
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), ACCELERATE_USE_FSDP="true")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     norms.EVERY_STEPS = 3
-    for sizes, job in jobs:
+    for layout, job in jobs:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("gc.collect", lambda *_: 0)
-            for key, size in sizes.items():
-                patch.setenv(f"PARALLELISM_CONFIG_{key.upper()}_SIZE", str(size))
+            for name, value in launcher_variables(read_launch_file(Path(layout))).items():
+                patch.setenv(name, value)
             if isinstance(job, str):
                 hurry(patch)
                 CHECKS[job](patch)
@@ -61,6 +66,10 @@ def _work(rank, port, jobs):
                     patch.setattr(*unreadable(5))
                 with pytest.raises(RunFailed, match="saved at step 4"):
                     train_here(*(word for word in job if word != UNREADABLE))
+            elif MISPLACED in job:  # each process of a pair has the other's experts
+                patch.setattr(Mesh, "along_experts", property(lambda mesh: Processes(1 - mesh.rank % 2, 2)))
+                with pytest.raises(RunFailed, match="No way to compute this model"):
+                    train_here(*(word for word in job if word != MISPLACED))
             else:
                 train_here(*job)
         barrier()
