@@ -11,6 +11,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from multiprocessing import get_context
 from typing import Any
@@ -18,8 +19,9 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -28,10 +30,11 @@ from torch.utils._pytree import tree_leaves
 from pipeline.data.loader import Batch
 from pipeline.launch.parallelism import Parallelism, find_launch
 from pipeline.model.forward import DTYPES, ForwardSettings
+from pipeline.model.introspection import experts_per_token
 from pipeline.model.loss import WholeHead, loss_chunk_tokens, next_token_loss
 from pipeline.model.probe import probe
 from pipeline.model.weights import parameter_shapes
-from pipeline.parallel import EngineSpec, build_engine, fsdp, zero
+from pipeline.parallel import EngineSpec, build_engine, meshes, zero
 from pipeline.planning.inputs import planned_config
 from pipeline.recipe import Recipe
 from pipeline.runtime.processes import Processes
@@ -50,6 +53,7 @@ _COLLECTIVES = {
     "alltoall_base_": ("all-to-all", 1, 1),
     "barrier": ("barrier", 0, 0),
 }
+_FUNCTIONAL = {"all_reduce": ("all-reduce", 2), "all_to_all_single": ("all-to-all", 1)}
 
 
 @dataclass(frozen=True)
@@ -82,12 +86,18 @@ class Meter(TorchDispatchMode):
             return NotImplemented  # it comes back as operators on the local tensors
         if operator is torch.ops.aten._local_scalar_dense.default:  # DeepSpeed reads norms, and whether they overflowed
             return 1.0 if arguments[0].is_floating_point() else False
+        if operator._opname == "wait_tensor":  # a fake one would be a new tensor
+            return arguments[0]
         if operator.namespace == "c10d":
             kind, whole, rounds = _COLLECTIVES[operator._opname]
             size = dist.ProcessGroup.unbox(next(a for a in arguments if isinstance(a, torch.ScriptObject))).size()
             sent = rounds * sum(tensor.nbytes for tensor in tree_leaves(arguments[whole])) * (size - 1) // size
             self.sent[kind] += sent
             self.exposed += sent
+        elif operator.namespace == "_c10d_functional" and operator._opname in _FUNCTIONAL:
+            kind, rounds = _FUNCTIONAL[operator._opname]
+            size = _resolve_process_group(arguments[-1]).size()
+            self.sent[kind] += rounds * arguments[0].nbytes * (size - 1) // size
         elif operator is torch.ops.aten.mm.default:
             self.exposed = 0
         result = operator(*arguments, **keywords or {})
@@ -116,6 +126,7 @@ def _join(processes: int) -> None:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(processes))
     dist.init_process_group("fake", rank=0, world_size=processes, store=FakeStore())
     warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")  # DeepSpeed checks alignments
+    torch.set_num_threads(1)  # OpenMP would wait for threads that the fork left behind
     gc.freeze()
 
 
@@ -136,7 +147,7 @@ def count(build: Callable[[], Callable[[], None]], steps: int = 2) -> Counts:
         meter,
         patch.object(torch.UntypedStorage, "resize_", resize_and_note),
         patch("torch.utils.swap_tensors", _swap),
-        patch.object(fsdp, "init_device_mesh", _disable_current_modes()(init_device_mesh)),
+        patch.object(meshes, "init_device_mesh", _disable_current_modes()(init_device_mesh)),
         patch.object(zero.deepspeed.runtime.zero.partitioned_param_coordinator, "assert_ints_same_as_other_ranks"),
         patch("torch.chunk", _chunk),
         # The choices that are made on a GPU.
@@ -203,4 +214,8 @@ def count_engine(recipe: Recipe, launch: str) -> Counts:
 
         return step
 
-    return count(build, steps=3 if spec.parallelism.zero_stage == 3 else 2)  # it prefetches by its first steps' order
+    # Experts' processes ask each other how many tokens are coming, which a fake tensor can't say. All send alike.
+    mesh, tokens = spec.parallelism.mesh, spec.micro_batch_size * spec.block_size // spec.parallelism.sequence
+    even = tokens * experts_per_token(spec.config.meta_model.config) // mesh.expert if mesh.expert > 1 else 0
+    with patch.object(FakeTensor, "tolist", lambda _: [[even] * mesh.expert] * 2) if even else nullcontext():
+        return count(build, steps=3 if spec.parallelism.zero_stage == 3 else 2)  # it prefetches by its first steps

@@ -116,7 +116,7 @@ def main() -> None:
     jobs = []
     for launch, _, given in (word.partition(":") for word in options.launch or launches):
         size = int(given or processes)
-        readers = size // math.prod(layout_sizes(launch).values())
+        readers = size // math.prod(layout_sizes(launch).get(key, 1) for key in ("tp", "sp"))
         blocks = readers * (options.micro_batches or micro_batches) * int(recipe.train.micro_batch_size)
         jobs.append((launch, size, recipe.with_train(batch_tokens=blocks * recipe.data.block_size)))
     raise SystemExit(not compare(jobs))

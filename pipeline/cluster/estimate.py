@@ -1,7 +1,9 @@
 """The plan of steps that are all alike: a whole run without stages, or one stage."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 from pipeline.errors import UserError
 from pipeline.launch.parallelism import Parallelism, find_launch, layout_sizes
@@ -10,7 +12,8 @@ from pipeline.model.model_parallel import check_launch, possible_sizes
 from pipeline.planning.corpus import corpus_cost
 from pipeline.planning.fit import Option, available_bytes, checkpoint_bytes, option_for, planned_precision
 from pipeline.planning.memory import GPU_HEADROOM
-from pipeline.planning.speed import BETWEEN_NODES_BYTES, WITHIN_NODE_BYTES, Speed, assumed_speed
+from pipeline.planning.speed import Speed, assumed_speed
+from pipeline.planning.traffic import BETWEEN_NODES_BYTES, WITHIN_NODE_BYTES
 from pipeline.recipe import Recipe
 from pipeline.recipe.shipped import LAUNCH
 from pipeline.runtime.hardware import Gpu
@@ -19,7 +22,7 @@ from pipeline.terminal.console import size
 
 _FASTEST_FIRST = ("ddp", "zero1", "hsdp", "zero2", "fsdp", "zero3", "zero3-offload")
 _FORWARD_SHARE = 1 / 3
-# Tensor or sequence parallelism must gain this much, since what it costs is only a guess.
+# A layout must gain this much, since what it costs is only a guess.
 _CLEAR_GAIN = 1.1
 _LAYOUTS_SHOWN = 3
 
@@ -132,31 +135,44 @@ def _launch_options(recipe: Recipe, config: ModelConfig, allocation: Allocation)
         and not (each.hybrid and each.shards == processes.count)
     ]
     chosen = next((option for option in options if option.fits), None)
-    if card and not (chosen and chosen.busy * _CLEAR_GAIN >= 1):
-        layouts = _model_parallel_options(recipe, config, processes, card)
+    if card and (config.shape.experts or not (chosen and chosen.busy * _CLEAR_GAIN >= 1)):
+        layouts = _layout_options(recipe, config, processes, card)
         options += layouts
         to_beat = chosen.busy * _CLEAR_GAIN if chosen else 0
         chosen = next((option for option in layouts if option.fits and option.busy > to_beat), chosen)
     return options, chosen or min(options, key=lambda option: option.memory.total)
 
 
-def _model_parallel_options(recipe: Recipe, config: ModelConfig, processes: Processes, card: Gpu) -> list[Option]:
-    """Of every layout with tensor or sequence parallelism: the fastest few that fit, or else the smallest."""
-    layouts = [
-        Parallelism("fsdp", processes, sequence=sequence, tensor=tensor)
-        for tensor, sequences in possible_sizes(config, recipe.data.block_size).items()
-        for sequence in sequences
-        if tensor * sequence > 1 and processes.count % (tensor * sequence) == 0 == processes.count_on_node % tensor
-    ]
-    options = [(option_for(recipe, config.shape, layout, card), layout) for layout in layouts]
+def _layout_options(recipe: Recipe, config: ModelConfig, processes: Processes, card: Gpu) -> list[Option]:
+    """The fastest few that fit, or else the smallest. Of those that differ only in their replicas, the best."""
+    options = [(option_for(recipe, config.shape, each, card), each) for each in _layouts(recipe, config, processes)]
     options.sort(key=lambda each: (0, -each[0].busy) if each[0].fits else (1, each[0].memory.total))
-    best: list[Option] = []
+    best: dict[tuple[int, int, int], Option] = {}
     for option, layout in options:
         if len(best) < (_LAYOUTS_SHOWN if option.fits else 1):
             with suppress(UserError):
                 check_launch(recipe, config, layout)
-                best.append(option)
-    return best
+                best.setdefault((layout.tensor, layout.sequence, layout.expert), option)
+    return list(best.values())
+
+
+def _layouts(recipe: Recipe, config: ModelConfig, processes: Processes) -> Iterator[Parallelism]:
+    """Every way to split the model inside FSDP, with each replica on whole nodes. The plainest come first."""
+    nodes = processes.count // processes.count_on_node
+    for tensor, sequences in possible_sizes(config, recipe.data.block_size).items():
+        for sequence, expert, replicas in product(sequences, _divisors(config.shape.experts or 1), _divisors(nodes)):
+            shards = processes.count // replicas
+            is_shipped = tensor * sequence * expert == 1 and replicas in (1, nodes)
+            divides = (
+                shards % (tensor * sequence) == shards % (tensor * expert) == processes.count_on_node % tensor == 0
+            )
+            if divides and not is_shipped:
+                fsdp = Parallelism("fsdp", processes, sequence=sequence, tensor=tensor, expert=expert)
+                yield replace(fsdp, hybrid=True, replicas=replicas) if replicas > 1 else fsdp
+
+
+def _divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
 
 
 def _speed(recipe: Recipe, config: ModelConfig, allocation: Allocation, chosen: Option) -> tuple[Speed, list[str]]:
@@ -172,7 +188,7 @@ def _speed(recipe: Recipe, config: ModelConfig, allocation: Allocation, chosen: 
         return speed, []
     note = (
         f"Under {chosen.launch} the GPUs are busy for {chosen.busy:.0%} of a step. They wait where blocks run "
-        f"short, and for activations, at {size(int(WITHIN_NODE_BYTES))} a second within a node and "
+        f"short, and for the links, at {size(int(WITHIN_NODE_BYTES))} a second within a node and "
         f"{size(int(BETWEEN_NODES_BYTES))} between nodes."
     )
     return replace(speed, tokens_per_second=speed.tokens_per_second * chosen.busy), [note]

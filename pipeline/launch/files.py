@@ -18,7 +18,7 @@ LaunchFile = dict[str, Any]
 """An Accelerate config. Its keys are Accelerate's to define, and `submit` copies those that we don't read."""
 
 SUPPORTED = "Use DDP, FSDP or DeepSpeed ZeRO: `pipeline recipes` lists a launch file for each."
-_LAYOUT = re.compile(r"(?:(tp|sp|ep|replicas)=\d+(?:,(?=.)(?!.*\1)|$))+")
+_LAYOUT = re.compile(r"(?:(tp|sp|ep|replicas)=\d+(?:,(?=.)(?!.*\b\1=)|$))+")
 # A launch file's keys, and the variables in which `accelerate launch` hands them on.
 DEEPSPEED_VARIABLES = {
     "zero_stage": "ACCELERATE_DEEPSPEED_ZERO_STAGE",

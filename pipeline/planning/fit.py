@@ -17,8 +17,8 @@ from pipeline.planning.memory import (
     state_memory,
     training_memory,
 )
-from pipeline.planning.speed import waiting_share
-from pipeline.planning.traffic import exchanged_bytes, sent_bytes
+from pipeline.planning.speed import computing_share
+from pipeline.planning.traffic import activation_transfers, weight_transfers
 from pipeline.recipe import Recipe
 from pipeline.runtime.hardware import Gpu
 from pipeline.terminal.console import size
@@ -40,7 +40,7 @@ class Option:
     sent_bytes: int = 0
     """By each process, in a step."""
     busy: float = 1.0
-    """The share of the processes' time that goes neither to a lack of blocks nor to waiting for activations."""
+    """The share of the processes' time that goes neither to a lack of blocks nor to waiting for the links."""
 
 
 def refuse_what_cannot_fit(recipe: Recipe, shape: Shape, parallelism: Parallelism, gpu_bytes: int | None) -> None:
@@ -97,12 +97,16 @@ def option_for(recipe: Recipe, shape: Shape, parallelism: Parallelism, card: Gpu
     else:
         blocks = evened(own_blocks, useful)
     passes = -(-own_blocks // blocks)
-    exchanged = exchanged_bytes(shape, parallelism, work(blocks))
-    sent = sent_bytes(shape, parallelism, recipe.optimizer.name, bf16, passes) + passes * exchanged
+    weights = weight_transfers(shape, parallelism, recipe.optimizer.name, bf16, passes)
+    activations = activation_transfers(shape, parallelism, work(passes * blocks))
+    sent = sum(transfer.sent_bytes for transfer in weights + activations)
     busy = 1.0  # CPU processes share their cores, so one that is idle leaves more to the others
     if card:
-        waiting = waiting_share(exchanged, blocks * block_size * shape.flops_per_token(block_size), parallelism, card)
-        busy = recipe.batch_blocks / (own_blocks * parallelism.mesh.data.count) * (1 - waiting)
+        readers, per_node = parallelism.mesh.data.count, parallelism.processes.count_on_node
+        flops = passes * blocks * block_size * shape.flops_per_token(block_size) * readers / gpus
+        busy = (
+            recipe.batch_blocks / (own_blocks * readers) * computing_share(flops, weights, activations, per_node, card)
+        )
     return Option(parallelism.layout, blocks, passes, memory(blocks), memory(blocks).total <= room, sent, busy)
 
 

@@ -62,9 +62,15 @@ def zero3_reuse_distance(shape: Shape, bf16: bool) -> int:
     return _ZERO3_REUSE_DISTANCE if bf16 and shape.parameters > _ZERO3_REUSE_DISTANCE else 0
 
 
+def as_sharded(shape: Shape, parallelism: Parallelism) -> Shape:
+    """What the engine shards. FSDP deals out whole experts, and pads their number to a multiple of its processes."""
+    shape, shards = shape.shard(parallelism.tensor), parallelism.shards // parallelism.tensor
+    return shape.with_experts(-(-shape.experts // shards) * shards) if parallelism.engine == "fsdp" else shape
+
+
 def state_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_gpu: bool, bf16: bool = False) -> Memory:
     """The parts that don't depend on the micro-batch. An optimizer of the user's own is taken to be like AdamW."""
-    shape = shape.shard(parallelism.tensor)
+    shape = as_sharded(shape, parallelism)
     whole, stage, shards = _FP32 * shape.parameters, parallelism.zero_stage, parallelism.shards // parallelism.tensor
     shard, weight, layer = whole // shards, 2 if bf16 else _FP32, shape.layer_parameters
     averages, update, matrix = 2 * shard, 0, shape.largest_matrix
@@ -77,9 +83,12 @@ def state_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_gpu:
     if parallelism.engine == "fsdp":
         # What lies outside the layers stays gathered through a pass, in fp32. A layer and the next are gathered, and
         # that layer's gradients are formed while the last one's are being reduced.
-        outside, gathered = whole - _FP32 * shape.parameters_in_layers, weight * shape.parameters_in_layers
-        weights = shard + outside + gathered * (not parallelism.reshard_after_forward)
-        return Memory(weights, shard, averages, update + (3 * weight + _FP32) * layer)
+        outside, own = (
+            whole - _FP32 * shape.parameters_in_layers,
+            shape.with_experts(shape.experts // parallelism.expert),
+        )
+        weights = shard + outside + weight * own.parameters_in_layers * (not parallelism.reshard_after_forward)
+        return Memory(weights, shard, averages, update + (3 * weight + _FP32) * own.layer_parameters)
     buckets = 2 * _FP32 * min(ZERO_BUCKET_ELEMENTS, shape.parameters)  # one is filled while the other is reduced
     # DeepSpeed keeps its own fp32 copy of this process's shard of the weights, beside AdamW's two averages.
     state = 0 if on_gpu and parallelism.offload_optimizer else shard + averages
@@ -99,7 +108,7 @@ def _reducing(elements: int, weight_bytes: int) -> int:
 
 def training_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_gpu: bool, work: Pass) -> Memory:
     state, value = state_memory(shape, parallelism, optimizer, on_gpu, work.bf16), work.value_bytes
-    shape = shape.shard(parallelism.tensor)
+    shape = shape.shard(parallelism.tensor).with_experts(shape.experts // parallelism.expert)
     tokens, embedding = work.blocks * work.block_size // parallelism.sequence, shape.embedding_parameters
     weight = 2 if work.bf16 and parallelism.zero_stage else _FP32  # of the output layer, and so of its gradient
     layer = _FP32 * shape.saved_activations[0] + value * shape.saved_activations[1]

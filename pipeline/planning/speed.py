@@ -2,16 +2,14 @@
 
 from dataclasses import dataclass
 
-from pipeline.launch.parallelism import Parallelism
 from pipeline.model.shape import Shape
+from pipeline.planning.traffic import Transfer
 from pipeline.recipe import Recipe
 from pipeline.runtime.hardware import Gpu
 
 # Shares of the peak FLOP/s. The GPUs' are guesses at a compiled run, and the CPU's is from benchmarks/throughput.py.
 _USUAL_MFU = {"bf16": 0.40, "fp16": 0.25, "cpu": 0.6}
 _WITH_RECOMPUTATION = 3 / 4
-# Guesses at what one GPU sends in a second: over NVLink, and through a network card of its own.
-WITHIN_NODE_BYTES, BETWEEN_NODES_BYTES = 200e9, 25e9
 
 
 @dataclass(frozen=True)
@@ -21,12 +19,13 @@ class Speed:
     basis: str
 
 
-def waiting_share(exchanged_bytes: int, flops: int, parallelism: Parallelism, card: Gpu) -> float:
-    """Of a pass of `flops` in all, in which each of the processes that split it sends so much."""
-    sharing = parallelism.sequence * parallelism.tensor
-    link = BETWEEN_NODES_BYTES if parallelism.processes.count_on_node % sharing else WITHIN_NODE_BYTES
-    waiting, computing = exchanged_bytes / link, flops / sharing / (card.flops * _USUAL_MFU["bf16"])
-    return waiting / (waiting + computing)
+def computing_share(
+    flops: float, weights: list[Transfer], activations: list[Transfer], per_node: int, card: Gpu
+) -> float:
+    """Of a step in which a process does so many `flops`. It waits for activations, and for weights that come late."""
+    computing = flops / (card.flops * _USUAL_MFU["bf16"])
+    beside, waiting = (sum(each.seconds(per_node) for each in kind) for kind in (weights, activations))
+    return computing / max(beside, computing + waiting)
 
 
 def assumed_speed(

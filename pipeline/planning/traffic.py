@@ -1,50 +1,89 @@
-"""The bytes that one process sends in a step, if collectives go round a ring.
+"""The bytes that one process sends in a step, if collectives go round a ring, and how long they may take.
 
-`benchmarks/sharding.py plan` compares these with the collectives that the engines make.
+`benchmarks/sharding.py plan` compares the bytes with the collectives that the engines make.
 """
 
 import math
+from dataclasses import dataclass
 
 from pipeline.launch.parallelism import Parallelism
 from pipeline.model.shape import Shape
-from pipeline.planning.memory import Pass, zero3_reuse_distance
+from pipeline.planning.memory import Pass, as_sharded, zero3_reuse_distance
 
 _FP32 = 4
 # ZeRO 1 and 2 reduce each gradient to its owner alone, which sends half of what an all-reduce does. That passes through
 # every process in turn, so with more processes than this they all-reduce, which NCCL does in a tree.
 ZERO_REDUCES_TO_OWNERS_UP_TO = 64
+# Guesses at what one GPU sends in a second: over NVLink, and through a network card of its own.
+WITHIN_NODE_BYTES, BETWEEN_NODES_BYTES = 200e9, 25e9
 
 
-def sent_bytes(shape: Shape, parallelism: Parallelism, optimizer: str, bf16: bool, micro_batches: int) -> int:
-    """Of weights and their gradients, which travel while the layers compute."""
-    shape, weight = shape.shard(parallelism.tensor), 2 if bf16 else _FP32
-    count, shards = parallelism.processes.count // parallelism.tensor, parallelism.shards // parallelism.tensor
-    gradients, in_layers = _FP32 * shape.parameters, shape.parameters_in_layers
-    muon = shape.matrix_parameters if optimizer == "muon" else 0  # its results travel in bf16
-    if parallelism.engine == "ddp":
-        return _ring(2 * gradients + 2 * muon, count)
+@dataclass(frozen=True)
+class Transfer:
+    """Collectives among `processes` whose ranks are `stride` apart, on tensors of `whole_bytes` in all."""
+
+    whole_bytes: int
+    processes: int
+    stride: int = 1
+    is_all_to_all: bool = False
+
+    @property
+    def sent_bytes(self) -> int:
+        return self.whole_bytes * (self.processes - 1) // self.processes
+
+    def seconds(self, per_node: int) -> float:
+        on_node = math.gcd(self.processes, max(1, per_node // self.stride))
+        if on_node == self.processes:
+            return self.sent_bytes / WITHIN_NODE_BYTES
+        if self.is_all_to_all:
+            return self.whole_bytes * (1 - on_node / self.processes) / BETWEEN_NODES_BYTES
+        # A ring enters each node once, so it can use the network cards of all its processes there.
+        return self.sent_bytes / min(WITHIN_NODE_BYTES, on_node * BETWEEN_NODES_BYTES)
+
+
+def weight_transfers(
+    shape: Shape, parallelism: Parallelism, optimizer: str, bf16: bool, micro_batches: int
+) -> list[Transfer]:
+    """Of weights and their gradients in a step. They travel while the layers compute."""
+    shape, weight = as_sharded(shape, parallelism), 2 if bf16 else _FP32
     if parallelism.engine == "fsdp":
-        gathered = (1 + parallelism.reshard_after_forward) * weight * in_layers + _FP32 * (shape.parameters - in_layers)
-        within = micro_batches * (gradients + gathered) + (_FP32 + 2) * muon // shards
-        return _ring(within, shards) + _ring(2 * gradients // shards, count // shards)
+        return _under_fsdp(shape, parallelism, optimizer == "muon", weight, micro_batches)
+    count, gradients = parallelism.processes.count, _FP32 * shape.parameters
+    if parallelism.engine == "ddp":  # Muon's results travel in bf16
+        return [Transfer(2 * gradients + 2 * shape.matrix_parameters * (optimizer == "muon"), count)]
     if parallelism.zero_stage == 3:  # the output layer and the last matrices stay gathered for the backward pass
         kept = max(zero3_reuse_distance(shape, bf16) // 2, shape.largest_matrix)
         again = shape.parameters - shape.embedding_parameters - kept
-        return _ring(micro_batches * (gradients + weight * (shape.parameters + max(0, again))), count)
+        return [Transfer(micro_batches * (gradients + weight * (shape.parameters + max(0, again))), count)]
     reductions = (micro_batches if parallelism.zero_stage == 2 else 1) * (1 + (count > ZERO_REDUCES_TO_OWNERS_UP_TO))
-    return _ring(reductions * gradients + weight * shape.parameters, count)
+    return [Transfer(reductions * gradients + weight * shape.parameters, count)]
 
 
-def exchanged_bytes(shape: Shape, parallelism: Parallelism, work: Pass) -> int:
-    """Of activations in one pass, under tensor and sequence parallelism. The layers wait for these."""
-    shape, sequence, again = shape.shard(parallelism.tensor), parallelism.sequence, work.gradient_checkpointing
-    tokens, value = work.blocks * work.block_size // sequence, work.value_bytes
+def _under_fsdp(shape: Shape, parallelism: Parallelism, muon: bool, weight: int, micro_batches: int) -> list[Transfer]:
+    mesh, rest = parallelism.mesh, shape.with_experts(0)
+    shards = mesh.shard * mesh.sequence
+    # A layer's parameter is gathered once or twice, and its gradient is reduced. The others are gathered in fp32.
+    in_layer = micro_batches * ((1 + parallelism.reshard_after_forward) * weight + _FP32)
+    outside = micro_batches * 2 * _FP32 * (rest.parameters - rest.parameters_in_layers)
+    orthogonalized = muon * (_FP32 + 2) * rest.matrix_parameters // shards  # a process has its experts whole
+    return [
+        Transfer(in_layer * rest.parameters_in_layers + outside + orthogonalized, shards, mesh.tensor),
+        Transfer(in_layer * shape.expert_parameters // mesh.expert, shards // mesh.expert, mesh.tensor * mesh.expert),
+        Transfer(2 * _FP32 * shape.parameters // shards, mesh.replicate, parallelism.shards),
+    ]
+
+
+def activation_transfers(shape: Shape, parallelism: Parallelism, work: Pass) -> list[Transfer]:
+    """In one pass of a split model. The layers wait for these."""
+    mesh, shape, again = parallelism.mesh, shape.shard(parallelism.tensor), work.gradient_checkpointing
+    tokens, value = work.blocks * work.block_size // mesh.sequence, work.value_bytes
     # Attention and the MLP each sum once in either direction. Recomputing stops short of a layer's last sum.
     summed = shape.n_embd * (shape.n_layer * (4 + again) * value + 2 * _FP32)
-    heads = 2 * (shape.n_head + math.lcm(shape.n_kv_head, sequence))
+    heads = 2 * (shape.n_head + math.lcm(shape.n_kv_head, mesh.sequence))
     traded = shape.n_layer * (2 + again) * value * heads * shape.attention_width // shape.n_head
-    return _ring(2 * tokens * summed, parallelism.tensor) + _ring(tokens * traded, sequence)
-
-
-def _ring(whole_bytes: int, processes: int) -> int:
-    return whole_bytes * (processes - 1) // processes
+    dispatched = shape.routed_copies * 2 * (2 + again) * value * shape.n_embd  # to its expert, and back
+    return [
+        Transfer(2 * tokens * summed, mesh.tensor),
+        Transfer(tokens * traded, mesh.sequence, mesh.tensor, is_all_to_all=True),
+        Transfer(tokens * dispatched, mesh.expert, mesh.tensor, is_all_to_all=True),
+    ]
