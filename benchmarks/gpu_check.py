@@ -61,7 +61,7 @@ def parts(rehearse: bool) -> dict[str, list[Step]]:
             Step("eval", ["-m", "pipeline", "eval", "./run", str(held_out)], 80),
         ],
         "tests": [Step("tests", [*PYTEST, "precision" if rehearse else "not check_passes"])],
-        "engines": [Step("engines", [*PYTEST, engines, *(["--collect-only"] if rehearse else [])])],
+        "engines": [Step("engines", [*PYTEST, engines, *(["--collect-only"] if rehearse else ["-n", "4"])])],
         "variants": [
             Step(
                 "variants",

@@ -86,10 +86,9 @@ class Validator:
             kernels(device, replace(settings, tuned_kernels=False, cudnn_attention=False))
             if device.type == "cuda"
             else nullcontext(),
-            self._engine.model.autocast(device),
         ):
             self._heartbeat()
-            return self._engine.evaluate(_on_stock_model, function, *tensors)
+            return self._engine.evaluate(_on_stock_model, device, function, *tensors)
 
     def _losses(self) -> Metrics:
         """The `val_*` metrics. There is a `val_loss` only if `data.validation` holds text out."""
@@ -156,8 +155,12 @@ def _name_unused_settings(recipe: Recipe) -> None:
             )
 
 
-def _on_stock_model(model: TrainingModel, function: Callable[..., Any], *tensors: torch.Tensor) -> Any:
-    with whole_output_layer(model.model, model.tensor) if model.tensor else nullcontext():
+def _on_stock_model(
+    model: TrainingModel, device: torch.device, function: Callable[..., Any], *tensors: torch.Tensor
+) -> Any:
+    """Autocast begins here, inside the engine's call, since DeepSpeed turns off any that it finds."""
+    whole_vocabulary = whole_output_layer(model.model, model.tensor) if model.tensor else nullcontext()
+    with whole_vocabulary, model.autocast(device):
         return function(model.model, *tensors)
 
 

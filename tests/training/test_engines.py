@@ -159,8 +159,9 @@ def train_on_rounded_weights(*overrides):
 
 
 @needs_deepspeed
-def test_zero_in_bf16_computes_with_rounded_weights_but_updates_and_sums_in_fp32(reference):
+def test_zero_in_bf16_computes_with_rounded_weights_but_updates_and_sums_in_fp32(reference, monkeypatch):
     """The launch is a user's own, with DeepSpeed JSONs of the usual kind, which ask for bf16."""
+    monkeypatch.setenv("PIPELINE_MATMUL", "torch")  # the stock linear layers, as on a GPU, which need autocast
     stages = {f"zero{stage}": {"stage": stage} for stage in (1, 2, 3)}
     stages["zero2-offload"] = {"stage": 2, "cpu_offload": True, "round_robin_gradients": True}
     stages["zero3-offload"] = {"stage": 3, "offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
@@ -173,7 +174,8 @@ def test_zero_in_bf16_computes_with_rounded_weights_but_updates_and_sums_in_fp32
         own = {"bf16": {"enabled": True}, "zero_optimization": zero, "train_micro_batch_size_per_gpu": 1} | auto
         Path(f"{name}.json").write_text(json.dumps(own))
         config = f"ACCELERATE_DEEPSPEED_CONFIG_FILE={name}.json"
-        runs += [[config, f"run_dir={name}", f"train.stop_at_step={step}"] for step in (3, 8)]
+        sampled = "eval.every_steps=8"
+        runs += [[config, f"run_dir={name}", sampled, f"train.stop_at_step={step}"] for step in (3, 8)]
         runs += [[config, f"run_dir={name}-qwen3", *qwen3, POISON]]
     launch = {"distributed_type": "DEEPSPEED", "deepspeed_config": {"deepspeed_config_file": "zero1.json"}}
     Path("own.yaml").write_text(yaml.safe_dump(launch | {"compute_environment": "LOCAL_MACHINE", "num_machines": 1}))
@@ -188,6 +190,7 @@ def test_zero_in_bf16_computes_with_rounded_weights_but_updates_and_sums_in_fp32
     for name in stages:
         start = events("start", name)[0]
         assert (start["engine"], start["precision"], start["micro_batch_size"]) == (name, "bf16", 1)
+        assert events("sample", name)
         for run, alone in ((name, "alone"), (f"{name}-qwen3", "alone-qwen3")):
             assert curve(run, ["loss"]) == pytest.approx(curve(alone, ["loss"]), abs=1e-3)
             # With the same weights, only a sum in fp32 gives the same gradient to this many digits.

@@ -21,6 +21,7 @@ from pipeline.recipe.shipped import LAUNCH
 from pipeline.runtime.devices import pick_device
 from pipeline.training.trainer import Trainer
 from tests.runs_for_tests import (
+    BIASED,
     EXPERTS,
     curve,
     events,
@@ -45,7 +46,7 @@ BF16_ERROR = 2**-7
 
 
 def need(launch):
-    if launch in ("tp", "sp") and PROCESSES % 2:
+    if launch in ("tp", "sp", "ep") and PROCESSES % 2:
         pytest.skip("needs an even number of GPUs")
     if launch.startswith("zero") and not find_spec("deepspeed"):
         pytest.skip("needs DeepSpeed")
@@ -60,8 +61,13 @@ def test_check_passes_on_every_gpu(launch, optimizer):
     need(launch)
     REPORTS.mkdir(exist_ok=True)
     report = REPORTS / f"{launch}-{optimizer}.json"
-    arguments = "check", f"optimizer.name={optimizer}", "--output", report
+    small = "model.n_layer=2", "train.micro_batch_size=4", f"train.batch_tokens={16384 * PROCESSES}"
+    model = (*small, *EXPERTS) if launch == "ep" else small
+    arguments = "check", *model, f"optimizer.name={optimizer}", "--output", report
     done = run_command(pipeline_command(*arguments, engine=launch, processes=PROCESSES), check=False)
+    if launch == "ep" and not find_spec("transformers.distributed.expert_parallel"):
+        assert done.returncode and "Expert parallelism needs apply_expert_parallelism" in done.stderr
+        return
     assert done.returncode == 0, done.stdout + done.stderr[-4000:]
     assert json.loads(report.read_text())["processes"] == PROCESSES
 
@@ -126,7 +132,7 @@ def test_the_compiled_loss_finds_a_rows_maximum_and_sum_in_one_read():
 
 
 @needs_cuda
-@pytest.mark.parametrize("override", [["optimizer.name=adamw"], ["optimizer.name=muon"], EXPERTS], ids=str)
+@pytest.mark.parametrize("override", [["optimizer.name=adamw"], ["optimizer.name=muon"], EXPERTS, BIASED], ids=str)
 def test_a_step_that_runs_ahead_never_waits_for_the_device(override, monkeypatch):
     """Whole steps are watched, with their loading, logging and the reading of the step before."""
     take_step, watched = Trainer.take_step, []
