@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from pipeline.model.introspection import routers
+from pipeline.model.introspection import layers, routers
 
 
 class StockRouters(TorchFunctionMode):
@@ -33,9 +33,10 @@ class StockRouters(TorchFunctionMode):
         options = {"output_router_logits": True} if self._family_loss else {}
         with self:
             output = self._model(input_ids=input_ids, use_cache=False, **options)
-        # A family that has no loss of its own reports no logits either. They come from its routers' last matmuls.
-        reported = getattr(output, "router_logits", None) or ()
-        scores = reported if self._family_loss and len(reported) == len(self._choices) else self._products.values()
+        # Unless the family reports each layer's logits for its own loss, they are the routers' last matmuls.
+        reported = getattr(output, "router_logits", None) or () if self._family_loss else ()
+        is_by_layer = len(reported) == len(self._choices) <= len(layers(self._model))
+        scores = reported if is_by_layer else [self._products[index] for index in range(len(self._choices))]
         self._by_document.append(torch.stack([each.flatten(0, -2)[:, : self._experts] for each in scores]))
         return output.logits
 

@@ -173,7 +173,7 @@ def test_families_with_a_plan_can_be_split_both_ways(family):
         ({"attn_pdrop": 0.1}, Mesh(tensor=2), "attn_pdrop=0"),
         ({}, Mesh(shard=2, expert=2), "gpt2 has no experts"),
         ({"architecture": "mixtral"}, Mesh(shard=3, expert=3), "doesn't divide 8 experts. Set ep to one of 2, 4, 8."),
-        ({"architecture": "llama4_text"}, Mesh(shard=2, expert=2), "base_model_ep_plan doesn't split layers.0"),
+        ({"architecture": "llama4_text"}, Mesh(shard=2, expert=2), "base_model_ep_plan doesn't split .*0.feed_forward"),
     ],
 )
 def test_what_cannot_be_split_is_refused_with_what_would_work(settings, mesh, message):
