@@ -10,12 +10,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from pipeline.checking.results import counted
 from pipeline.runtime.devices import device_name
+from pipeline.runtime.memory_limit import memory_limit_bytes
 from pipeline.runtime.processes import Processes
 from pipeline.terminal.console import size
 
@@ -76,7 +76,7 @@ class Nodes:
         if self.device.type != "cpu":
             mine = f"{device_name(self.device)} ({size(device_bytes(self.device, self.processes))}) and {mine}"
         kinds = "; ".join(f"{counted(n, 'process', 'es')} with {kind}" for kind, n in Counter(gather(mine)).items())
-        return f"{counted(len(self.ranks), 'node')} with {size(psutil.virtual_memory().total)} of memory; {kinds}"
+        return f"{counted(len(self.ranks), 'node')} with {size(memory_limit_bytes())} of memory; {kinds}"
 
     def versions(self) -> dict[str, str]:
         """Where processes differ, all of theirs."""
@@ -99,7 +99,7 @@ def device_bytes(device: torch.device, processes: Processes) -> int:
     """The memory that one process has to train in."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total // processes.count_on_node
+    return memory_limit_bytes() // processes.count_on_node
 
 
 def _processor() -> str:

@@ -64,6 +64,7 @@ def _overview(plan: "Plan") -> list[str]:
         f"{plan.tokens * plan.flops_per_token:.3g} FLOPs",
         f"Time     {duration(3600 * plan.hours)} on {plan.gpus} x {plan.gpu} in {plan.precision}, "
         f"at {plan.tokens_per_second:,.0f} tokens/s ({plan.hours * plan.gpus:,.1f} device-hours{cost})",
+        f"Host     {size(plan.host_memory_bytes)} of memory on each node, under {plan.chosen.launch}",
         f"Disk     {size(plan.checkpoint_bytes)} a checkpoint, {size(plan.store_bytes)} of tokens{download}",
     ]
 

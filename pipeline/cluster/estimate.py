@@ -9,6 +9,7 @@ from pipeline.model.config import ModelConfig
 from pipeline.model.model_parallel import check_launch, possible_sizes
 from pipeline.planning.corpus import corpus_cost
 from pipeline.planning.fit import Option, available_bytes, checkpoint_bytes, option_for, planned_precision
+from pipeline.planning.host_memory import host_memory_bytes
 from pipeline.planning.memory import GPU_HEADROOM
 from pipeline.planning.speed import BETWEEN_NODES_BYTES, WITHIN_NODE_BYTES, Speed, assumed_speed
 from pipeline.recipe import Recipe
@@ -65,6 +66,8 @@ class Plan:
     options: list[Option]
     chosen: Option
     """The one asked for, or else the fastest that fits, or else the smallest."""
+    host_memory_bytes: int
+    """On each node, under the chosen launch."""
     checkpoint_bytes: int
     store_bytes: int
     download_bytes: int
@@ -89,6 +92,7 @@ def estimate(recipe: Recipe, config: ModelConfig, steps: int, allocation: Alloca
             options.append(chosen)
 
     speed, assumptions = _speed(recipe, config, allocation, chosen)
+    parallelism = asked or _parallelism_of(chosen, allocation.processes)
     tokens = steps * recipe.train.batch_tokens
     corpus = corpus_cost(recipe, shape.vocab_size)
     hours = (tokens + _FORWARD_SHARE * _validated_tokens(recipe, steps, corpus.tokens)) / speed.tokens_per_second / 3600
@@ -110,6 +114,7 @@ def estimate(recipe: Recipe, config: ModelConfig, steps: int, allocation: Alloca
         precision=planned_precision(recipe, card),
         options=options,
         chosen=chosen,
+        host_memory_bytes=host_memory_bytes(recipe, shape, parallelism, card is not None),
         checkpoint_bytes=checkpoint_bytes(recipe, shape),
         store_bytes=corpus.store_bytes,
         download_bytes=corpus.download_bytes,
@@ -157,6 +162,10 @@ def _model_parallel_options(recipe: Recipe, config: ModelConfig, processes: Proc
                 check_launch(recipe, config, layout)
                 best.append(option)
     return best
+
+
+def _parallelism_of(option: Option, processes: Processes) -> Parallelism:
+    return Parallelism.from_launch_file(find_launch("ddp" if option.launch == "single" else option.launch), processes)
 
 
 def _speed(recipe: Recipe, config: ModelConfig, allocation: Allocation, chosen: Option) -> tuple[Speed, list[str]]:

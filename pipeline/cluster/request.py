@@ -1,6 +1,7 @@
 """What a job asks of Slurm, checked, and as `#SBATCH` directives."""
 
 import math
+import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,8 +25,8 @@ _RESERVED = {
     "signal": "Use --save-seconds",
     "chdir": "The job runs in the folder that it is submitted from",
 }
-# sbatch's environment variables that would break the job, whatever its options say.
-CLASHING_VARIABLES = re.compile(r"SBATCH_(GPUS(_PER_\w+)?|GRES|CPUS_PER_GPU|ARRAY_INX|ERROR|WAIT|NO_REQUEUE)")
+_MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu", "exclusive")
+_MEMORY_VARIABLES = ("SBATCH_MEM_PER_NODE", "SBATCH_MEM_PER_CPU", "SBATCH_MEM_PER_GPU", "SBATCH_EXCLUSIVE")
 _RESERVED_FOR_SRUN = {
     **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu"), "The job has one task on each node"),
     **dict.fromkeys(("container-image", "container-workdir"), "Use --container"),
@@ -53,6 +54,8 @@ class JobRequest:
     srun: tuple[str, ...] = ()
     container: Container | None = None
     check: bool = False
+    memory_gibibytes: int | None = None
+    """Of host memory on each node, which `submit` works out. 0 is all that a node has, and None asks for nothing."""
 
     def __post_init__(self) -> None:
         for flag, options, example, reserved in (
@@ -94,6 +97,27 @@ class JobRequest:
         return self.nodes * max(1, self.gpus_per_node)
 
     @property
+    def cores_per_node(self) -> int | None:
+        """None if the job takes whole nodes."""
+        for name, times in (("cpus-per-task", 1), ("cpus-per-gpu", self.gpus_per_node)):
+            if counts := [int(value) for value in self._values(name) if value.isdecimal()]:
+                return counts[-1] * times
+        return _CPUS_PER_GPU * self.gpus_per_node or None
+
+    @property
+    def partitions(self) -> list[str]:
+        """Those that the job may run in. Empty for the cluster's default."""
+        named = self.partition or os.environ.get("SBATCH_PARTITION")
+        return self._values("partition") or (named.split(",") if named else [])
+
+    @property
+    def chose_memory(self) -> bool:
+        in_options = any(_name(option) in _MEMORY_OPTIONS for option in self.sbatch)
+        # srun's --exclusive is about a step's cores, and not about nodes.
+        in_options |= any(_name(option) in _MEMORY_OPTIONS for option in self.srun if _name(option) != "exclusive")
+        return in_options or any(name in os.environ for name in _MEMORY_VARIABLES)
+
+    @property
     def save_seconds(self) -> int:
         """What the processes get, after SIGTERM, to end their step and write a checkpoint."""
         return self.seconds_to_save or int(min(_SAVE_SECONDS, self._limit_seconds / 4))
@@ -130,7 +154,7 @@ class JobRequest:
         if not gpus and not chose_cpus:
             flags.append("--exclusive")
         others = [option for option in self.sbatch if _name(option) != "gres"]
-        return [*options, *flags, *others]
+        return [*options, *memory_option(self.memory_gibibytes), *flags, *others]
 
     @cached_property
     def _gpu_option(self) -> re.Match[str] | None:
@@ -151,6 +175,12 @@ class JobRequest:
         units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
         seconds = 86400 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
         return 60 * math.ceil(seconds / 60) or math.inf  # Slurm rounds up to minutes, and 0 is no limit
+
+
+def memory_option(gibibytes: int | None) -> list[str]:
+    if gibibytes is None:
+        return []
+    return [f"--mem={gibibytes}G" if gibibytes else "--mem=0"]
 
 
 def _name(option: str) -> str:

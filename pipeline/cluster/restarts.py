@@ -42,6 +42,8 @@ class Ending:
     interruption: str | None
     """Why Slurm is about to take the nodes away, if it is."""
     stop_file_waits: bool = False
+    mirror_is_behind: bool = False
+    """The launch was killed before the mirror's last copy ended."""
 
     @property
     def is_failure(self) -> bool:
@@ -68,6 +70,8 @@ def decide(
     stopped = status if status and status.state == "stopped" else None
     if stopped and (stopped.reason in _USERS_REASONS or not ending.interruption):
         return Verdict(f"Stopped at step {stopped.step} ({stopped.reason}). Submit again to go on.")
+    if status and status.state == "finished" and ending.interruption and ending.mirror_is_behind:
+        return Verdict(f"{ending.interruption}, and the mirror is still behind. Requeueing.", requeue=True)
     if (ending.exit_code == 0 and not stopped) or (status and status.state == "finished"):
         return Verdict("The work is finished.")
     if ending.stop_file_waits:

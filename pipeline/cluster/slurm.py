@@ -7,17 +7,18 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
 from huggingface_hub import constants as hub
 
 from pipeline.checking.defaults import default_recipe
-from pipeline.cluster import container, preflight
+from pipeline.cluster import container, job_memory, preflight
+from pipeline.cluster.environment import CLASHING_VARIABLES, for_sbatch
 from pipeline.cluster.launch_file import copy_for_job
 from pipeline.cluster.plan import fit_warning
-from pipeline.cluster.request import CLASHING_VARIABLES, JobRequest
+from pipeline.cluster.request import JobRequest, memory_option
 from pipeline.cluster.submission import Submission
 from pipeline.errors import UserError
 from pipeline.filesystem.atomic import write_text
@@ -27,6 +28,7 @@ from pipeline.recipe.shipped import LAUNCH
 from pipeline.runs.folder import RunFolder
 from pipeline.runtime.processes import Processes
 from pipeline.store.cache import Cache
+from pipeline.terminal.console import say
 from pipeline.training import refusals
 from pipeline.training.tracker_packages import check_trackers
 
@@ -42,6 +44,9 @@ class JobDraft:
     warnings: list[str]
     options: Sequence[str] = ()
     """The script's directives again, for the command line: `SBATCH_*` variables override a directive, and not that."""
+    memory_gibibytes: int | None = None
+    """What `options` ask for on each node, unless the user has chosen."""
+    partitions: Sequence[str] = ()
 
     @property
     def script(self) -> str:
@@ -92,13 +97,17 @@ def draft_job(recipe: Recipe | None, request: JobRequest) -> JobDraft:
             f"Still missing: {', '.join(missing)}. The job will spend its own time on that, and needs a network for "
             "anything from the Hub. Run `pipeline prepare` here first, with the same recipe and overrides."
         )
+    memory = job_memory.gibibytes_to_ask(recipe, request, must_tokenize=bool(missing))
+    request = replace(request, memory_gibibytes=memory)
     name = run.path.absolute().name
     if request.prepare:
         name += "-prepare"
     if request.check and has_recipe:
         name += "-check"
     files[submission.script] = _render(recipe, request, submission, name, has_recipe, offline=not missing)
-    return JobDraft(submission, files, warnings, request.options(name, submission.log_pattern))
+    return JobDraft(
+        submission, files, warnings, request.options(name, submission.log_pattern), memory, request.partitions
+    )
 
 
 def submit(draft: JobDraft) -> str:
@@ -106,16 +115,36 @@ def submit(draft: JobDraft) -> str:
     if not shutil.which("sbatch"):
         raise UserError("There is no sbatch here. Submit from a Slurm login node, or see the script with --dry-run.")
     draft.submission.path.mkdir(parents=True)
-    for path, text in draft.files.items():
-        write_text(path, text)
-    environment = {name: value for name, value in os.environ.items() if not CLASHING_VARIABLES.fullmatch(name)}
-    command = ["sbatch", "--parsable", *draft.options, str(draft.submission.script)]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    for gibibytes in job_memory.requests_to_try(draft.memory_gibibytes, draft.partitions):
+        done = _sbatch(_with_memory(draft, gibibytes))
+        # After another error, such as a timeout, the job may be queued all the same.
+        if not (done.returncode and job_memory.may_be_about_memory(done.stderr)):
+            break
     if done.returncode:
         shutil.rmtree(draft.submission.path)
         raise UserError(f"Slurm refused the job. Check the options; --dry-run shows the script.\n{done.stderr.strip()}")
+    if gibibytes != draft.memory_gibibytes:
+        [asked], [taken] = memory_option(draft.memory_gibibytes), memory_option(gibibytes) or ["its default memory"]
+        say(f"warning: The cluster doesn't allow {asked}, so the job has {taken}, which may be too little.")
     sys.stderr.write(done.stderr)
     return done.stdout.split()[-1].partition(";")[0]  # JOB or JOB;CLUSTER, after anything that a site's wrapper prints
+
+
+def _sbatch(draft: JobDraft) -> subprocess.CompletedProcess[str]:
+    for path, text in draft.files.items():
+        write_text(path, text)
+    command = ["sbatch", "--parsable", *draft.options, str(draft.submission.script)]
+    return subprocess.run(command, capture_output=True, text=True, env=for_sbatch(os.environ))
+
+
+def _with_memory(draft: JobDraft, gibibytes: int | None) -> JobDraft:
+    """In its options, and in the script that is kept."""
+    if gibibytes == draft.memory_gibibytes:
+        return draft
+    [old], new = memory_option(draft.memory_gibibytes), memory_option(gibibytes)
+    script = draft.script.replace(f"#SBATCH {old}\n", "".join(f"#SBATCH {option}\n" for option in new), 1)
+    options = [*new, *(option for option in draft.options if option != old)]
+    return replace(draft, files=draft.files | {draft.submission.script: script}, options=options)
 
 
 def _render(

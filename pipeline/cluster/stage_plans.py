@@ -47,6 +47,7 @@ def plan_stages(
         tokens_per_second=tokens / sum(plan.tokens / plan.tokens_per_second for plan in plans),
         hours=sum(row.hours for row in rows),
         cost=None if allocation.price is None else sum(plan.cost or 0 for plan in plans),
+        host_memory_bytes=max(plan.host_memory_bytes for plan in plans),
         store_bytes=corpus.store_bytes,
         download_bytes=corpus.download_bytes,
         assumptions=[*notes, *model.assumptions, *plans[tightest].assumptions],

@@ -17,6 +17,10 @@ class Submission:
         return cls(run.slurm.absolute() / str(max(taken, default=0) + 1))
 
     @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.path.parents[1])
+
+    @property
     def script(self) -> Path:
         return self.path / "job.sbatch"
 

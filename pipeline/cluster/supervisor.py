@@ -25,6 +25,7 @@ from pipeline.errors import UserError
 from pipeline.recipe import load_recipe
 from pipeline.runs import journal
 from pipeline.runs.folder import RunFolder, Status
+from pipeline.runs.last_copy import LastCopy
 
 # Slurm checks time limits now and then, so its warning may come this much earlier than asked.
 _EARLY_SECONDS = 60
@@ -65,7 +66,7 @@ def supervise(submission: Submission, command: list[str], warning_seconds: int, 
                 controller.requeue(job_id, even_if_ended=True)
             return Verdict("Slurm has ended this job.")
 
-    ending = Ending(exit_code, status, interruption, run.stop_file.exists())
+    ending = Ending(exit_code, status, interruption, run.stop_file.exists(), LastCopy(run).is_owed)
     failures = submission.early_failures(job_id)
     if ending.is_failure and time.monotonic() - began < _EARLY_FAILURE_SECONDS:
         step_reached, reason = (status.step, status.reason) if status else (progress.step, "")

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline.cluster import slurm
@@ -38,7 +39,8 @@ def submit(runs: Sequence[ExperimentRun], output: Path, request: JobRequest, job
     for warning in dict.fromkeys(warning for draft in drafts for warning in draft.warnings):
         say(f"warning: {warning}")
     submission = Submission.next_in(RunFolder(output))
-    directives = request.directives(output.absolute().name, submission.log_pattern)
+    memory = max((draft.memory_gibibytes for draft in drafts if draft.memory_gibibytes is not None), default=None)
+    directives = replace(request, memory_gibibytes=memory).directives(output.absolute().name, submission.log_pattern)
     script = [
         "#!/bin/bash",
         "# Written by `pipeline sweep` or `pipeline ladder`.",
@@ -66,7 +68,10 @@ def submit(runs: Sequence[ExperimentRun], output: Path, request: JobRequest, job
             draft.submission.path.mkdir(parents=True)
             for path, text in draft.files.items():
                 write_text(path, text)
-        job_id = slurm.submit(slurm.JobDraft(submission, {submission.script: "\n".join(script) + "\n"}, []))
+        files = {submission.script: "\n".join(script) + "\n"}
+        job_id = slurm.submit(
+            slurm.JobDraft(submission, files, [], memory_gibibytes=memory, partitions=request.partitions)
+        )
     except Exception:
         for draft in drafts:
             shutil.rmtree(draft.submission.path, ignore_errors=True)

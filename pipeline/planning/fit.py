@@ -3,8 +3,6 @@
 from bisect import bisect
 from dataclasses import dataclass, replace
 
-import psutil
-
 from pipeline.errors import UserError
 from pipeline.launch.parallelism import Parallelism
 from pipeline.model.shape import Shape
@@ -21,6 +19,7 @@ from pipeline.planning.speed import waiting_share
 from pipeline.planning.traffic import exchanged_bytes, sent_bytes
 from pipeline.recipe import Recipe
 from pipeline.runtime.hardware import Gpu
+from pipeline.runtime.memory_limit import memory_limit_bytes
 from pipeline.terminal.console import size
 
 # In host memory: a step's token ids and labels, with the next step's, and the Python objects of a layer.
@@ -107,7 +106,7 @@ def option_for(recipe: Recipe, shape: Shape, parallelism: Parallelism, card: Gpu
 
 
 def available_bytes(processes: int, card: Gpu | None) -> int:
-    return card.memory_bytes if card else psutil.virtual_memory().total // processes
+    return card.memory_bytes if card else memory_limit_bytes() // processes
 
 
 def planned_precision(recipe: Recipe, card: Gpu | None) -> str:

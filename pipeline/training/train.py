@@ -14,6 +14,7 @@ from pipeline.runs import journal
 from pipeline.runs.admission import admit
 from pipeline.runs.folder import RunFolder, State
 from pipeline.runs.identity import settings_identity
+from pipeline.runs.last_copy import LastCopy
 from pipeline.runs.lock import RunLock
 from pipeline.runs.mirror import Mirror
 from pipeline.runs.records import Summary
@@ -68,13 +69,13 @@ def train(
     if summary and folder.is_finished_at(run.steps):
         if is_main:
             resuming.mend_finished_run(run)
-        with _mirroring(mirror):
+        with _mirroring(recipe, mirror):
             return TrainResult(folder.path, "finished", run.steps, ALREADY_FINISHED, summary, folder.has_diverged)
 
     with stopper.listening(), lock.held() if is_main else nullcontext():
         started, trackers = resuming.start_launch(run, hooks, mirror), Trackers(folder, recipe)
         fail = partial(_record_failure, folder, lock, started.id, trackers)
-        with _mirroring(mirror), _explaining_failure(folder, fail):
+        with _mirroring(recipe, mirror), _explaining_failure(folder, fail):
             step, stop_reason = _fit_stages(run, started, hooks, stopper, lock, trackers, fail)
             if stop_reason:
                 result = TrainResult(folder.path, "stopped", step, stop_reason)
@@ -164,17 +165,32 @@ def _restore_from_mirror(recipe: Recipe, parallelism: Parallelism, folder: RunFo
 
 
 @contextmanager
-def _mirroring(mirror: Mirror | None) -> Iterator[None]:
-    if not mirror:
+def _mirroring(recipe: Recipe, mirror: Mirror | None) -> Iterator[None]:
+    """The main process, which has the `mirror`, ends with a last copy. The others wait for that."""
+    if not recipe.checkpoint.mirror:
         yield
         return
-    mirror.start()
-    try:
-        yield
-    except Exception:  # a failure's status is worth copying too. After a second Ctrl-C nobody wants to wait
-        mirror.close()
-        raise
-    mirror.close()
+    from pipeline.runtime.devices import barrier
+
+    last_copy = LastCopy(RunFolder(Path(recipe.run_dir)))
+
+    def end(has_failed: bool) -> None:
+        if mirror:
+            last_copy.begin()
+            mirror.close()
+        else:
+            last_copy.wait(has_failed)
+
+    with last_copy.promised() if mirror else nullcontext():
+        barrier()
+        if mirror:
+            mirror.start()
+        try:
+            yield
+        except Exception:  # a failure's status is worth copying too. After a second Ctrl-C nobody wants to wait
+            end(has_failed=True)
+            raise
+        end(has_failed=False)
 
 
 @contextmanager

@@ -49,8 +49,8 @@ class Cluster:
         environment = os.environ | {"SLURM_CONF": str(self.state / "slurm.conf")}
         return run_command([*enter, *map(str, command)], check=check, env=environment)
 
-    def submit(self, *arguments, recipe=("recipe.yaml",)):
-        answer = json.loads(self.run(*pipeline_command("submit", *recipe, *arguments, "--json")).stdout)
+    def submit(self, *arguments, recipe=("recipe.yaml",), within=()):
+        answer = json.loads(self.run(*within, *pipeline_command("submit", *recipe, *arguments, "--json")).stdout)
         return SlurmJob(self, answer["job_id"], Path(answer["log"]))
 
     def preempt(self):

@@ -10,6 +10,7 @@ import pytest
 
 from pipeline import load_recipe
 from pipeline.data import corpus
+from tests.cluster.private_cluster import SlurmJob
 from tests.data.corpora import missing
 from tests.runs_for_tests import assert_same_curve, events, metrics, pipeline_command, prose, status, train_here
 
@@ -28,10 +29,33 @@ def freeze_in_training(job, run, start):
         process.suspend()
 
 
-def test_zero2_on_two_nodes_keeps_its_losses_through_the_time_limit_and_preemption(slurm):
+SLOW_MIRROR = """
+import atexit, os, time
+from pipeline import Callback
+from pipeline.runs.mirror import Mirror
+
+class SlowMirror(Callback):
+    def on_end(self, run):
+        close = Mirror.close
+
+        def slowly(mirror):
+            time.sleep(1)
+            is_alone = os.path.exists(f"left-at-{run.step}")
+            print(f"last copy: {close(mirror)}, alone: {is_alone}", flush=True)
+
+        Mirror.close = slowly
+        atexit.register(os.makedirs, f"left-at-{run.step}", exist_ok=True)
+"""
+
+
+def test_zero2_on_two_nodes_keeps_its_losses_and_its_mirror_through_the_time_limit_and_preemption(slurm):
     # Long enough to be caught in training twice, at a rate that doesn't amplify rounding over so many steps.
     run, settings = f"runs/{AWKWARD}", ("train.steps=150", "optimizer.lr=5e-4")
-    job = slurm.submit(f"run_dir={run}", *settings, "--nodes=2", "--gpus-per-node=0", "--launch=zero2", "--time=60")
+    Path("slow.py").write_text(SLOW_MIRROR)
+    mirrored = "checkpoint.mirror=far", "callbacks=[slow:SlowMirror]"
+    impatient = "--setup=export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=0"  # in place of torch 2.11's 30 seconds
+    where = "--nodes=2", "--gpus-per-node=0", "--launch=zero2", "--time=60"
+    job = slurm.submit(f"run_dir={run}", *settings, *mirrored, impatient, *where)
     Path("recipe.yaml").rename("moved.yaml")  # the job has its own copy
 
     freeze_in_training(job, run, start=1)
@@ -51,6 +75,8 @@ def test_zero2_on_two_nodes_keeps_its_losses_through_the_time_limit_and_preempti
     assert [end["reason"] for end in ends] == ["SIGTERM", "SIGTERM", ""]
     assert [start["step"] for start in starts[1:]] == [end["step"] for end in ends[:2]]  # no step is done twice
     assert_same_curve(run, "unbroken")
+    assert re.findall("last copy: (.*)", job.log) == ["True, alone: False"] * 3
+    assert Path("far/model/config.json").exists()
 
 
 def test_one_gpu_job_saves_and_returns_when_preempted_without_grace_and_saves_for_good_on_scancel(slurm):
@@ -58,6 +84,7 @@ def test_one_gpu_job_saves_and_returns_when_preempted_without_grace_and_saves_fo
     job = slurm.submit(ENDLESS, "--launch=mine.yaml", "--partition=abrupt", "--setup=export CUDA_VISIBLE_DEVICES=")
     job.wait_until(metrics, 0.2)
     assert job["TresPerNode"] == "gres:gpu:1"
+    assert job["MinMemoryNode"] == "0"  # all of it, since these nodes have less than a GPU's process is planned to need
 
     slurm.preempt()
     job.wait_until(lambda: len(events("start")) == 2, 0.2)
@@ -138,16 +165,7 @@ def test_a_job_that_preemption_cancels_comes_back_and_one_that_its_user_cancels_
     assert job.log.count("Preemption has cancelled this job. Requeueing.") == 1
 
 
-def test_submits_options_win_over_the_environment_which_still_fills_in_the_rest(slurm, monkeypatch):
-    variables = {"TIMELIMIT": "5", "PARTITION": "abrupt", "GPUS_PER_NODE": "4", "NO_REQUEUE": "1", "ACCOUNT": "lab"}
-    for name, value in variables.items():
-        monkeypatch.setenv(f"SBATCH_{name}", value)
-    job = slurm.submit("--time=60", "--partition=main", "--sbatch=--hold")
-    fields = [job[name] for name in ("TimeLimit", "Partition", "TresPerNode", "Requeue", "Account")]
-    assert fields == ["01:00:00", "main", "gres:gpu:1", "1", "lab"]
-
-
-def test_prepare_shares_the_files_among_the_nodes(slurm, monkeypatch):
+def test_prepare_shares_the_files_among_the_nodes_even_if_submitted_from_another_job(slurm, monkeypatch):
     folder = Path(f"{AWKWARD}\nand \\ more")
     folder.mkdir()
     for name in "ab":
@@ -164,10 +182,11 @@ def test_prepare_shares_the_files_among_the_nodes(slurm, monkeypatch):
         "            time.sleep(0.1)\n"
         "sys.addaudithook(note)\n"
     )
-    job = slurm.submit(
-        *overrides, "--prepare", "--nodes=2", "--setup=export PYTHONPATH=hook${PYTHONPATH:+:$PYTHONPATH}"
-    )
+    hook = "--setup=export PYTHONPATH=hook${PYTHONPATH:+:$PYTHONPATH}"
+    shell = "srun", "--ntasks=1", "--mem-per-cpu=500", "--cpu-bind=mask_cpu:1"
+    job = slurm.submit(*overrides, "--prepare", "--nodes=2", "--sbatch=--cpus-per-task=2", hook, within=shell)
 
+    assert job["MinMemoryNode"] == "4G"
     assert job.end() == ("COMPLETED", 0), job.log
     assert [Path(f"piece-by-node{node}").read_text() for node in (1, 2)] == ["x", "x"]
     data = load_recipe("recipe.yaml", overrides).data
@@ -178,15 +197,22 @@ def test_prepare_shares_the_files_among_the_nodes(slurm, monkeypatch):
     assert not Path("run/run.json").exists()
 
 
-def test_slurm_reads_options_as_they_were_typed_and_a_refused_job_leaves_nothing(slurm):
+def test_slurm_reads_options_as_typed_and_over_the_environment_and_a_refused_job_leaves_nothing(slurm, monkeypatch):
     refused = slurm.run(*pipeline_command("submit", "recipe.yaml", "--partition=nowhere"), check=False)
     assert refused.returncode == 2
     assert "invalid partition" in refused.stderr.lower()
     assert not list(Path("run/slurm").iterdir())
 
     comment = f"{AWKWARD} \\n"
-    done = slurm.run(*pipeline_command("submit", "recipe.yaml", "--sbatch=--hold", f"--sbatch=--comment={comment}"))
+    variables = {"TIMELIMIT": "5", "PARTITION": "abrupt", "GPUS_PER_NODE": "4", "NO_REQUEUE": "1", "ACCOUNT": "lab"}
+    for name, value in (variables | {"MEM_PER_CPU": "100"}).items():
+        monkeypatch.setenv(f"SBATCH_{name}", value)
+    options = "--time=60", "--partition=main", "--sbatch=--hold", f"--sbatch=--comment={comment}"
+    done = slurm.run(*pipeline_command("submit", "recipe.yaml", *options))
     [job_id, kept] = slurm.run("squeue", "--noheader", "--format=%i\n%k").stdout.splitlines()
     assert kept == comment
     assert f"Submitted job {job_id}." in done.stdout
-    assert str(Path(f"run/slurm/1/job-{job_id}.log").absolute()) in done.stdout
+    job = SlurmJob(slurm, job_id, Path(f"run/slurm/1/job-{job_id}.log").absolute())
+    assert str(job.log_path) in done.stdout
+    fields = [job[name] for name in ("TimeLimit", "Partition", "TresPerNode", "Requeue", "Account", "MinMemoryCPU")]
+    assert fields == ["01:00:00", "main", "gres:gpu:1", "1", "lab", "100M"]

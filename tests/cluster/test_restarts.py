@@ -43,6 +43,10 @@ def test_a_run_that_finished_as_it_was_interrupted_is_not_requeued():
     assert outcome(Ending(143, Status("finished", 20, ""), PREEMPTED)) == 0
 
 
+def test_a_finished_run_comes_back_for_a_last_copy_that_slurm_cut_short():
+    assert outcome(Ending(137, Status("finished", 20, ""), PREEMPTED, mirror_is_behind=True)) == "requeue"
+
+
 @pytest.mark.parametrize("status", [Status("failed", 25, "Lost contact"), Status("running", 10, "")])
 def test_a_failure_is_tried_again_only_after_a_new_checkpoint(status):
     assert outcome(Ending(137, status, None), now=TWENTY) == "requeue"

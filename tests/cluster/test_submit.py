@@ -1,6 +1,7 @@
 """What `submit` checks and writes, which needs no Slurm."""
 
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import yaml
 
 from pipeline import UserError, load_recipe
 from pipeline.cluster.container import Container
+from pipeline.cluster.environment import for_sbatch
+from pipeline.cluster.plan import make_plan
 from pipeline.cluster.request import JobRequest
 from pipeline.cluster.slurm import draft_job, submit
 from pipeline.data import corpus
@@ -22,6 +25,11 @@ pytestmark = pytest.mark.usefixtures("project")
 
 def draft(*overrides, **options):
     return draft_job(load_recipe("recipe.yaml", overrides), JobRequest(**options))
+
+
+def write_sbatch(text, monkeypatch):
+    write_program("sbatch", text, monkeypatch)
+    write_program("scontrol", "echo PartitionName=main Default=YES MaxMemPerNode=UNLIMITED", monkeypatch)
 
 
 def kept_launch(job):
@@ -68,7 +76,7 @@ def test_a_run_dir_that_slurm_cannot_log_to_is_refused(name):
 
 @pytest.mark.slow
 def test_a_later_submit_leaves_the_files_of_a_queued_job_alone(monkeypatch):
-    write_program("sbatch", "echo '41;north'", monkeypatch)
+    write_sbatch("echo '41;north'", monkeypatch)
     first = draft("optimizer.lr=1e-3", "data.sources.0.name=$a 'b'\n%c", launch="zero2")
     assert submit(first) == "41"
     second = draft("optimizer.lr=2e-3")
@@ -78,6 +86,56 @@ def test_a_later_submit_leaves_the_files_of_a_queued_job_alone(monkeypatch):
     kept = [load_recipe(job.submission.recipe) for job in (first, second)]
     assert [recipe.optimizer.lr for recipe in kept] == [1e-3, 2e-3]
     assert kept[0].data.sources[0].name == "$a 'b'\n%c"
+
+
+def memory_lines(script):
+    return [line for line in script.splitlines() if line.startswith("#SBATCH --mem")]
+
+
+def test_a_job_asks_for_the_host_memory_that_plan_finds():
+    large = "model={n_layer: 32, n_head: 32, n_embd: 4096}"
+    planned = make_plan(load_recipe("recipe.yaml", [large]), 8, launch="zero3", gpus_per_node=4).host_memory_bytes
+    job = draft(large, nodes=2, gpus=4, launch="zero3")
+    assert memory_lines(job.script) == [f"#SBATCH --mem={math.ceil(planned / 2**30)}G"]
+    assert memory_lines(draft(gpus=0).script) == ["#SBATCH --mem=0"]  # It has whole nodes.
+
+
+@pytest.mark.parametrize("choice", ["--mem=3G", "--mem-per-cpu=1G", "--mem-per-gpu=9G", "--exclusive"])
+def test_a_users_own_choice_of_memory_is_the_only_one(choice):
+    options = draft(sbatch=(choice,)).options
+    assert [option for option in options if option.startswith(("--mem", "--exclusive"))] == [choice]
+
+
+@pytest.mark.parametrize(
+    ("refused", "kept"), [("--mem=*G", ["#SBATCH --mem=0"]), ("--mem=*", [])], ids=["small nodes", "forbidden"]
+)
+def test_memory_that_slurm_refuses_is_given_up_with_a_warning(refused, kept, monkeypatch, capsys):
+    refusal = "echo 'Memory specification can not be satisfied' >&2; exit 1"
+    write_sbatch(f"for each; do case $each in {refused}) {refusal};; esac; done; echo 7", monkeypatch)
+    job = draft()
+    assert submit(job) == "7"
+    assert memory_lines(job.submission.script.read_text()) == kept
+    assert "doesn't allow --mem=" in capsys.readouterr().err
+
+
+def test_a_job_that_may_have_been_queued_is_not_submitted_again(monkeypatch):
+    write_sbatch("echo >> tries; echo 'Socket timed out on send/recv operation' >&2; exit 1", monkeypatch)
+    with pytest.raises(UserError, match="Socket timed out"):
+        submit(draft())
+    assert Path("tries").read_text() == "\n"
+
+
+def test_an_enclosing_jobs_variables_are_left_behind_and_the_users_go_along():
+    names = "SLURM_CONF SLURM_JWT SLURM_CLUSTERS SBATCH_ACCOUNT SBATCH_MEM_PER_NODE NCCL_DEBUG"
+    users = dict.fromkeys(names.split(), "1")
+    names = (
+        "SLURM_JOB_ID SLURM_CPU_BIND SLURM_CPU_BIND_LIST SLURM_MEM_BIND SBATCH_MEM_BIND SLURM_MEM_PER_CPU SLURM_GPUS "
+        "SLURM_EXPORT_ENV SLURM_RESTART_COUNT SRUN_CPUS_PER_TASK SLURMD_NODENAME PMI_SIZE CUDA_VISIBLE_DEVICES "
+        "_SLURM_SPANK_OPTION_pyxis_container_image"
+    )
+    assert for_sbatch(users | dict.fromkeys(names.split(), "1")) == users
+    on_a_login_node = users | {"SLURM_CPU_BIND": "none", "SBATCH_MEM_BIND": "local"}
+    assert for_sbatch(on_a_login_node) == on_a_login_node
 
 
 def test_without_slurm_submit_says_so_and_writes_nothing(monkeypatch):
@@ -187,7 +245,7 @@ def test_a_tracker_is_refused_before_it_queues_exactly_if_accelerate_would_drop_
 def srun_arguments(job, monkeypatch):
     write_program("srun", 'printf "%s\\0" "$@"', monkeypatch)
     monkeypatch.setenv("PIPELINE_HOST", "node1")
-    return run_command(["bash"], input=job.script).stdout.split("\0")[2:-1]
+    return run_command(["bash"], input=job.script).stdout.split("\0")[3:-1]
 
 
 @pytest.mark.slow

@@ -215,11 +215,13 @@ def test_an_array_trains_every_run_and_is_not_queued_twice(slurm):  # noqa: F811
     def submit():
         return json.loads(slurm.run(*pipeline_command("sweep", "recipe.yaml", *options, "--sbatch=--hold")).stdout)
 
-    assert submit()["job_id"] == submit()["job_id"] == "1"
-    slurm.run("scontrol", "release", "1")
+    job_id = submit()["job_id"]
+    assert submit()["job_id"] == job_id
+    assert "MinMemoryNode=0 " in slurm.run("scontrol", "show", "job", job_id).stdout
+    slurm.run("scontrol", "release", job_id)
     wait_until(lambda: time.sleep(0.5) or not slurm.run("squeue", "--noheader").stdout)
     result = submit()
     logs = [log.read_text() for log in Path("it's $HOME %j/logs").iterdir()]
     assert (result["complete"], result["job_id"]) == (True, None), logs
     assert [arm["settings"]["optimizer.lr"] for arm in result["arms"]] == [5e-3, 1e-4]
-    assert len(logs) == 2 and not any("of job 1," in log for log in logs)  # no run has the whole array's id
+    assert len(logs) == 2 and not any(f"of job {job_id}," in log for log in logs)  # no run has the whole array's id

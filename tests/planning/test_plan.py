@@ -27,6 +27,7 @@ def test_the_plan_of_gpt2_small_needs_no_network_or_data(monkeypatch):
     assert plan["cost"] == pytest.approx(16 * plan["hours"])
     assert plan["memory_bytes"] == sum(plan["chosen"]["memory"].values())
     assert plan["active_parameters"] == plan["parameters"]
+    assert plan["host_memory_bytes"] > plan["checkpoint_bytes"]
 
 
 def test_time_matches_llm_cs_published_run_given_its_published_mfu():
