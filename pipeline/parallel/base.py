@@ -24,9 +24,12 @@ from pipeline.model.weights import Weights, empty_model, fill, persistent_buffer
 from pipeline.optimizers.optimizer import Optimizer
 from pipeline.recipe import OptimizerSettings
 from pipeline.runs.checkpoints.extra_state import unpack
-from pipeline.runs.checkpoints.format import WEIGHTS, Checkpoint
+from pipeline.runs.checkpoints.format import Checkpoint
+from pipeline.runs.checkpoints.reading import WEIGHTS, TensorReader
 from pipeline.runs.checkpoints.saving import ShardToSave
 from pipeline.runtime.mesh import FlatPlacement
+
+_ELEMENTS_READ_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -196,9 +199,7 @@ class Engine(ABC):
             if shard.start == shard.stop:
                 continue
             if reader:
-                shard.of(shard.owner).copy_(
-                    reader.elements(WEIGHTS, shard.parameter, shard.start, shard.stop, shard.placement)
-                )
+                _read_shard(reader, WEIGHTS, shard, into=shard.owner)
             elif callable(source):
                 shard.of(shard.owner).copy_(shard.take(source(shard.parameter)))
         self.weights_changed()
@@ -212,15 +213,11 @@ class Engine(ABC):
         for shard in self.shards:
             state, kinds = states[shard.owner], reader.kinds(shard.parameter)
             for kind in (kind for kind in kinds if kind != WEIGHTS):
-                values = reader.elements(
-                    kind,
-                    shard.parameter,
-                    *((shard.start, shard.stop) if shard.start < shard.stop else (0, 1)),
-                    placement=shard.placement,
-                )
                 if kind not in state:
-                    state[kind] = torch.zeros_like(shard.owner, dtype=values.dtype, requires_grad=False)
-                shard.of(state[kind]).copy_(values)
+                    first = shard.start if shard.start < shard.stop else 0
+                    dtype = reader.elements(kind, shard.parameter, first, first + 1, shard.placement).dtype
+                    state[kind] = torch.zeros_like(shard.owner, dtype=dtype, requires_grad=False)
+                _read_shard(reader, kind, shard, into=state[kind])
             if "exp_avg" in kinds and shared_step_count is not None:
                 state["step"] = torch.tensor(float(shared_step_count), device=device)
             state.update(saved.get("parameters", {}).get(shard.parameter, {}))
@@ -269,6 +266,14 @@ class Engine(ABC):
             for kind, value in self.optimizer.state_of(shard.owner).items()
             if (torch.is_tensor(value) and value.shape == shard.owner.shape) == elementwise
         }
+
+
+def _read_shard(reader: TensorReader, kind: str, shard: ParameterShard, into: torch.Tensor) -> None:
+    """`into` is shaped like the shard's `owner`. Only a little of it is in host memory at a time."""
+    for start in range(shard.start, shard.stop, _ELEMENTS_READ_AT_ONCE):
+        stop = min(shard.stop, start + _ELEMENTS_READ_AT_ONCE)
+        values = reader.elements(kind, shard.parameter, start, stop, shard.placement)
+        shard.of(into)[start - shard.start : stop - shard.start].copy_(values)
 
 
 def _initial_buffers(config: ModelConfig) -> dict[str, torch.Tensor]:

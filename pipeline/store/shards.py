@@ -5,7 +5,6 @@ fetches whole anyway, so the cost follows the tokens read and not the size of th
 """
 
 import os
-import resource
 import uuid
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +23,7 @@ from numpy.lib.format import dtype_to_descr, write_array_header_1_0
 
 from pipeline.errors import UserError
 from pipeline.filesystem.atomic import sync, write_json
+from pipeline.filesystem.descriptors import OpenFile, raise_descriptor_limit
 from pipeline.store import marks
 from pipeline.store.tokens import CHUNK_TOKENS, Tokens, TokenType
 
@@ -35,7 +35,6 @@ HEADER_BYTES = 128  # NumPy pads a 1-D array's header to this, whatever its leng
 _PAGE_BYTES = 4096
 _CHECKSUM_BYTES = 4
 _FEW_FILES = 4
-_WANTED_DESCRIPTORS = 16384
 # A stream with no checksums has only the digest of all its tokens. Up to this size, every process can afford that.
 _QUICK_DIGEST_BYTES = 2**28
 
@@ -158,31 +157,11 @@ def _new_checksums(folder: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-class _OpenFile:
-    """Closes with its last reference, so a thread can finish a read of a shard that the cache has dropped."""
-
-    descriptor = -1
-
-    def __init__(self, path: str) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # At exit, `os` may go first.
-        if self.descriptor >= 0:
-            close(self.descriptor)
-
-
 @cache
-def _open_files() -> Callable[[str, int], _OpenFile]:
-    """For all streams together, with half of the process's descriptors. Their usual limit, 1,024, is raised first."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(_WANTED_DESCRIPTORS, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        try:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-        except (ValueError, OSError):  # macOS has a limit below the one that it reports
-            wanted = soft
+def _open_files() -> Callable[[str, int], OpenFile]:
+    """For all streams together, with half of the process's descriptors."""
     # `written` tells apart two streams that were at one path in turn.
-    return lru_cache(maxsize=wanted // 2)(lambda path, written: _OpenFile(path))
+    return lru_cache(maxsize=raise_descriptor_limit() // 2)(lambda path, written: OpenFile(path))
 
 
 def damaged(folder: Path, file: str | Path, problem: str) -> UnreadableTokens:

@@ -117,7 +117,9 @@ def test_the_loss_scale_halves_on_overflow_and_doubles_when_steady():
 def all_tensors(path):
     checkpoint = Checkpoint(Path(path))
     return {
-        name: checkpoint.reader().tensor(*name.split("/")) for s in checkpoint.manifest.shards for name in s.tensors
+        name: checkpoint.reader().tensor(*name.split("/"))
+        for each in checkpoint.manifest.layouts
+        for name in each.tensors
     }
 
 

@@ -15,7 +15,7 @@ from pipeline.training.worst_blocks import worst_blocks
 from tests.runs_for_tests import train_here
 
 # Where a reader may be when the run moves on.
-MOMENTS = [(format, "read_versioned"), (format, "safe_open"), (format, "file_checksum")]
+MOMENTS = [(format, "read_versioned"), (format, "TensorFile"), (format, "file_checksum")]
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_scores_are_recorded_for_the_step_that_was_loaded(moves_on):
 
 
 def test_the_worst_blocks_are_scored_by_a_checkpoint_that_is_still_there(moves_on):
-    moves_on(format, "safe_open")
+    moves_on(format, "TensorFile")
     assert worst_blocks(Path("run"), 3, 1)[0][0].checkpoint_step == 6
 
 

@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 
 from pipeline.model.precision import accept_16_bit_weights
 from pipeline.parallel.ddp import DdpEngine
-from pipeline.runs.checkpoints.format import WEIGHTS, Checkpoint
+from pipeline.runs.checkpoints.format import Checkpoint
+from pipeline.runs.checkpoints.reading import WEIGHTS
 from pipeline.training import norms
 from tests.runs_for_tests import (
     EXPERTS,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.runs.checkpoints.format import TensorReader
+from pipeline.runs.checkpoints.reading import TensorReader
 
 
 def pack(state: Any) -> tuple[str, dict[str, torch.Tensor]]:

@@ -1,17 +1,16 @@
-"""The checkpoint format, and reading it. It belongs to no engine: fp32 tensors, by parameter name.
+"""The checkpoint format, and whether a checkpoint is whole. It belongs to no engine: fp32 tensors, by parameter name.
 
-`step-N/` holds a safetensors file from each process, and `checkpoint.json`, which has the run's state and each file's
-size, checksum and tensors. A tensor is named `KIND/NAME`. The kind is `weights` or an optimizer's state, and the name a
-parameter's; or the kind is `buffer`, for a buffer that no longer has a new model's values.
+`step-N/` holds a safetensors file from each process, and `checkpoint.json`, which has the run's state, each file's
+size and checksum, and the tensors' layouts. A tensor is named `KIND/NAME`. The kind is `weights` or an optimizer's
+state, and the name a parameter's; or the kind is `buffer`, for a buffer that no longer has a new model's values.
 
 A file holds a tensor whole, or else a range of its elements, flat. Under tensor parallelism that is a range of the
 elements that a `FlatPlacement` picks out. `migrations.checkpoints` says what earlier formats lack.
 """
 
 import hashlib
-import math
+import json
 import re
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,38 +18,31 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import xxhash
-from safetensors import SafetensorError, safe_open
+from pydantic_core import to_json
 
 from pipeline.data.state import Stored
-from pipeline.errors import UserError
 from pipeline.filesystem.atomic import read_versioned
 from pipeline.filesystem.links import paths_through_links
+from pipeline.migrations.checkpoints import contents_by_file
+from pipeline.runs.checkpoints.layout import FileContents, Layout, layouts_of
+from pipeline.runs.checkpoints.reading import TensorReader
 from pipeline.runs.checkpoints.state import RunState
+from pipeline.runs.checkpoints.tensor_file import TensorFile
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.records import Identity
-from pipeline.runtime.mesh import FlatPlacement
 from pipeline.runtime.processes import Processes
 
 if TYPE_CHECKING:
     import torch
 
-FORMAT = 4
+FORMAT = 5
 MANIFEST = "checkpoint.json"
-WEIGHTS, BUFFER = "weights", "buffer"
-_WHOLE = FlatPlacement()
 
 
 class ShardFile(Stored):
     file: str
     size_bytes: int
     checksum: str
-    tensors: list[str]
-    ranges: dict[str, tuple[int, int]] = {}
-    """For each parameter that this file has only a part of: the first element, and one past the last."""
-    shapes: dict[str, list[int]] = {}
-    """Of the parameters whose first part is in this file."""
-    cuts: dict[str, FlatPlacement] = {}
-    """The placement of each parameter that tensor parallelism split."""
 
 
 class Manifest(Stored):
@@ -58,14 +50,20 @@ class Manifest(Stored):
     state: RunState
     identity: Identity
     shards: list[ShardFile]
+    layouts: list[Layout]
     extra: str = "{}"
     """The rest of the optimizer's state, and the callbacks', as `checkpoints.extra_state` writes it."""
     checksum: str = ""
+    """Of the other fields, as they are stored. A branch knows its parent by it."""
 
-    def sealed(self) -> "Manifest":
-        """With the checksum of its other fields, so that a changed digit in the state is found too."""
-        content = self.model_dump_json(exclude={"checksum"}, exclude_unset=True)
-        return self.model_copy(update={"checksum": xxhash.xxh3_128_hexdigest(content.encode())})
+    def sealed_json(self) -> str:
+        """With its checksum, so that a changed digit in the state is found too."""
+        stored = json.loads(self.model_dump_json(exclude={"checksum"}))  # as a reader will see it, with null for NaN
+        return to_json(stored | {"checksum": _checksum_of(stored)}, indent=1).decode()
+
+
+def _checksum_of(stored: Mapping[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(to_json({key: value for key, value in stored.items() if key != "checksum"}))
 
 
 def write_tensors(tensors: dict[str, "torch.Tensor"], path: Path) -> None:
@@ -83,7 +81,7 @@ def file_checksum(path: Path) -> str:
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    _held: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _held: dict[str, TensorFile] = field(default_factory=dict, init=False, repr=False, compare=False)
     """The open files, by name, once `hold_and_verify` has been called."""
 
     @property
@@ -95,18 +93,29 @@ class Checkpoint:
                 break
         return run
 
-    @cached_property
+    @property
     def manifest(self) -> Manifest:
-        return Manifest.model_validate(read_versioned(self.path / MANIFEST, FORMAT))
+        return self._parsed[0]
+
+    @cached_property
+    def _parsed(self) -> tuple[Manifest, bool]:
+        """The manifest, and whether it matches its checksum."""
+        stored = read_versioned(self.path / MANIFEST, FORMAT)
+        is_intact = stored.get("checksum") == _checksum_of(stored)
+        contents = contents_by_file(stored)
+        if contents is not None:
+            stored["layouts"] = layouts_of(map(FileContents.model_validate, contents))
+        return Manifest.model_validate(stored), is_intact
 
     def visible_damage(self) -> str | None:
         """What is wrong with it, as far as can be told without reading the tensors."""
         try:
-            if self.manifest.sealed() != self.manifest:
-                return f"{MANIFEST} doesn't match its checksum"
+            manifest, is_intact = self._parsed
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             return f"{MANIFEST} is missing or unreadable"
-        for shard in self.manifest.shards:
+        if not is_intact:
+            return f"{MANIFEST} doesn't match its checksum"
+        for shard in manifest.shards:
             try:
                 size = (self.path / shard.file).stat().st_size
             except FileNotFoundError:
@@ -129,87 +138,19 @@ class Checkpoint:
         return None
 
     def hold_and_verify(self) -> str | None:
-        """As `damage`. Its files are mapped first, and so stay readable if a run that is training removes them."""
+        """As `damage`. Its files are opened first, and so stay readable if a run that is training removes them."""
         if problem := self.visible_damage():
             return problem
         for shard in self.manifest.shards:
             try:
-                self._held[shard.file] = safe_open(self.path / shard.file, "pt")
-            except (OSError, RuntimeError, SafetensorError):  # torch reports a missing file as a RuntimeError
+                self._held[shard.file] = TensorFile(self.path / shard.file)
+            except OSError:
                 return f"{shard.file} is missing or unreadable"
         return self.damage()
 
-    def reader(self) -> "TensorReader":
-        return TensorReader(self, self._held)
-
-
-class TensorReader:
-    """Any part of any tensor, whichever files hold it. Those stay mapped for as long as the reader is kept."""
-
-    def __init__(self, checkpoint: Checkpoint, open_files: Mapping[str, Any]) -> None:
-        self._folder = checkpoint.path
-        self._open = dict(open_files)
-        self._shapes: dict[str, list[int]] = {}
-        self._shards: dict[str, dict[str, list[ShardFile]]] = defaultdict(lambda: defaultdict(list))
-        for shard in checkpoint.manifest.shards:
-            self._shapes |= shard.shapes
-            for kind, _, parameter in (name.rpartition("/") for name in shard.tensors):
-                self._shards[parameter][kind].append(shard)
-
-    def kinds(self, parameter: str) -> list[str]:
-        return list(self._shards[parameter])
-
-    def weights(self, parameter: str) -> "torch.Tensor":
-        return self.tensor(WEIGHTS, parameter)
-
-    def buffers(self) -> dict[str, "torch.Tensor"]:
-        """By name, those that differ from a new model's."""
-        return {name: self.tensor(BUFFER, name) for name, kinds in self._shards.items() if BUFFER in kinds}
-
-    def tensor(self, kind: str, parameter: str) -> "torch.Tensor":
-        if parameter in self._shapes:
-            return self.elements(kind, parameter, 0, math.prod(shape := self._shapes[parameter])).view(shape)
-        return self._stored(self._shards[parameter][kind][0], kind, parameter)
-
-    def elements(
-        self, kind: str, parameter: str, start: int, stop: int, placement: FlatPlacement = _WHOLE
-    ) -> "torch.Tensor":
-        """A range of the flattened tensor, or of one placement's elements. Only the files that overlap it are read."""
-        shards = self._shards[parameter][kind]
-        if alike := [shard for shard in shards if shard.cuts.get(parameter, _WHOLE) == placement]:
-            return self._range(kind, parameter, start, stop, [(shard, _WHOLE) for shard in alike])
-        first, stored = (
-            placement.index_in_whole(start),
-            [(shard, shard.cuts.get(parameter, _WHOLE)) for shard in shards],
-        )
-        return placement.take(
-            self._range(kind, parameter, first, placement.index_in_whole(stop - 1) + 1, stored), start, stop, first
-        )
-
-    def _range(
-        self, kind: str, parameter: str, start: int, stop: int, shards: list[tuple[ShardFile, FlatPlacement]]
-    ) -> "torch.Tensor":
-        parts = []
-        for shard, placement in shards:
-            first, last = shard.ranges.get(parameter, (0, stop))
-            if (begin := max(first, placement.count_before(start))) < (end := min(last, placement.count_before(stop))):
-                parts.append(
-                    (placement, begin, self._stored(shard, kind, parameter).flatten()[begin - first : end - first])
-                )
-        if sum(len(values) for *_, values in parts) != stop - start:
-            raise UserError(f"{self._folder} is not a checkpoint of this model: it lacks some of {kind}/{parameter}.")
-        if len(parts) == 1:
-            return parts[0][2]
-        whole = parts[0][2].new_empty(stop - start)
-        for placement, begin, values in parts:
-            placement.put(whole, values, begin, start)
-        return whole
-
-    def _stored(self, shard: ShardFile, kind: str, parameter: str) -> "torch.Tensor":
-        if shard.file not in self._open:
-            self._open[shard.file] = safe_open(self._folder / shard.file, "pt")
-        tensor: torch.Tensor = self._open[shard.file].get_tensor(f"{kind}/{parameter}")
-        return tensor
+    def reader(self) -> TensorReader:
+        files = [shard.file for shard in self.manifest.shards]
+        return TensorReader(self.path, files, self.manifest.layouts, self._held)
 
 
 def checkpoint_path(run: RunFolder, step: int) -> Path:

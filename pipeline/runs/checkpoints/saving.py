@@ -7,7 +7,7 @@ draft. Only after that are older checkpoints removed.
 
 import shutil
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,9 @@ from pipeline.filesystem.atomic import sync, write_json, write_text
 from pipeline.recipe import CheckpointSettings
 from pipeline.runs.checkpoints import format as checkpoint
 from pipeline.runs.checkpoints.extra_state import pack
-from pipeline.runs.checkpoints.format import BUFFER, Manifest, ShardFile, checkpoint_path, file_checksum
+from pipeline.runs.checkpoints.format import Manifest, ShardFile, checkpoint_path, file_checksum
+from pipeline.runs.checkpoints.layout import WHOLE, FileContents, layouts_of
+from pipeline.runs.checkpoints.reading import BUFFER
 from pipeline.runs.checkpoints.rotation import mark, rotate
 from pipeline.runs.checkpoints.state import RunState
 from pipeline.runs.folder import FORMAT, RECORD_COPY, RunFolder
@@ -46,6 +48,21 @@ class ShardToSave:
     @property
     def is_whole(self) -> bool:
         return self.stop - self.start == self.shape.numel()
+
+
+class ShardReceipt(ShardFile, FileContents):
+    """A process leaves one beside its file, once that is on the disk."""
+
+
+def _contents_of(parts: Sequence[ShardToSave], tensors: Iterable[str]) -> FileContents:
+    """Of the file that holds `parts`. `tensors` names everything in it."""
+    split = [part for part in parts if not part.is_whole]
+    return FileContents(
+        tensors=[*tensors],
+        ranges={part.parameter: (part.start, part.stop) for part in split},
+        shapes={part.parameter: [*part.shape] for part in split if not part.placement.index_in_whole(part.start)},
+        cuts={part.parameter: part.placement for part in parts if part.placement != WHOLE},
+    )
 
 
 class Saver:
@@ -104,20 +121,7 @@ class Saver:
                     copy = torch.empty_like(tensor, device="cpu")
                 tensors[name] = copies[name] = copy.copy_(tensor)
         self._copies |= copies
-        shard = ShardFile(
-            file=f"shard-{self._processes.rank:05}.safetensors",
-            size_bytes=0,
-            checksum="",
-            tensors=[*tensors],
-            ranges={part.parameter: (part.start, part.stop) for part in parts if not part.is_whole},
-            shapes={
-                part.parameter: [*part.shape]
-                for part in parts
-                if not part.is_whole and not part.placement.index_in_whole(part.start)
-            },
-            cuts={part.parameter: part.placement for part in parts if part.placement != FlatPlacement()},
-        )
-        self._writing = self._thread.submit(self._write, tensors, shard, state, packed)
+        self._writing = self._thread.submit(self._write, tensors, _contents_of(parts, tensors), state, packed)
         if wait:
             self.wait()
 
@@ -131,12 +135,12 @@ class Saver:
         if writing:
             writing.result()
 
-    def _write(self, tensors: dict[str, torch.Tensor], shard: ShardFile, state: RunState, extra: str) -> None:
+    def _write(self, tensors: dict[str, torch.Tensor], contents: FileContents, state: RunState, extra: str) -> None:
         final = checkpoint_path(self._run, state.step)
         draft = final.with_name(f".draft-{state.step}-{self._launch_id}")
         try:
             draft.mkdir(parents=True, exist_ok=True)
-            self._write_share(tensors, shard, draft, state.step)
+            self._write_share(tensors, contents, draft, state.step)
             if self._processes.is_main:
                 self._commit(draft, final, state, extra)
         except (OSError, SafetensorError) as error:
@@ -144,17 +148,19 @@ class Saver:
                 draft, f"Could not write {final}: {error}. Earlier checkpoints are whole: mend that and rerun."
             )
 
-    def _write_share(self, tensors: dict[str, torch.Tensor], shard: ShardFile, draft: Path, step: int) -> None:
+    def _write_share(self, tensors: dict[str, torch.Tensor], contents: FileContents, draft: Path, step: int) -> None:
         for name, tensor in tensors.items():
             if tensor.dtype == torch.float32 and not name.startswith(("extra/", f"{BUFFER}/")):
                 values = tensor.numpy()  # numpy keeps to this thread, where torch would take the cores from training
                 if not -float("inf") < values.min() <= values.max() < float("inf"):
                     self._give_up(draft, f"{name} is not finite at step {step}, so that step was not saved.", Diverged)
-        path = draft / shard.file
+        path = draft / f"shard-{self._processes.rank:05}.safetensors"
         checkpoint.write_tensors(tensors, path)
         sync(path)
-        shard = shard.model_copy(update={"size_bytes": path.stat().st_size, "checksum": file_checksum(path)})
-        write_text(path.with_suffix(".receipt"), shard.model_dump_json())
+        receipt = ShardReceipt(
+            file=path.name, size_bytes=path.stat().st_size, checksum=file_checksum(path), **dict(contents)
+        )
+        write_text(path.with_suffix(".receipt"), receipt.model_dump_json())
 
     def _give_up(self, draft: Path, reason: str, kind: type[RunFailed] = RunFailed) -> None:
         """Free this process's space, and tell the main process's thread not to wait."""
@@ -174,10 +180,11 @@ class Saver:
             if self._abandoned.wait(0.02):
                 return
         shards = [ShardFile.model_validate_json(receipt.read_bytes()) for receipt in receipts]
-        manifest = Manifest(format=checkpoint.FORMAT, state=state, identity=self._identity, shards=shards, extra=extra)
-        # Read back first, so that the checksum is of what a reader will see: every field, and null for NaN.
-        manifest = Manifest.model_validate_json(manifest.model_dump_json()).sealed()
-        write_text(draft / checkpoint.MANIFEST, manifest.model_dump_json(indent=1))
+        layouts = layouts_of(FileContents.model_validate_json(receipt.read_bytes()) for receipt in receipts)
+        manifest = Manifest(
+            format=checkpoint.FORMAT, state=state, identity=self._identity, shards=shards, layouts=layouts, extra=extra
+        )
+        write_text(draft / checkpoint.MANIFEST, manifest.sealed_json())
         for receipt in receipts:
             receipt.unlink()
         if self._run.record.exists():
