@@ -1,7 +1,9 @@
 """Any causal language model and its tokenizer, ready to evaluate or to train on."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from pipeline.model.plain_weights import (
 )
 from pipeline.model.rotary_by_length import scale_each_document
 from pipeline.model.text_model import auto_class, fill_text_model, is_multimodal, text_config
+from pipeline.model.unread import UnreadTensor, leaving_parameters_unread
 from pipeline.model.weights import empty_model, fill, load_buffers
 from pipeline.recipe import ModelSettings
 from pipeline.runtime.devices import pick_device
@@ -50,28 +53,36 @@ def load_model(name: str | Path, device: torch.device | None = None) -> LoadedMo
     return LoadedModel(model, tokenizer, location.description, location)
 
 
-def read_model(location: ModelLocation) -> PreTrainedModel:
-    """On the CPU, in fp32 and in eval mode. Of a multimodal model, its language model."""
+def read_model(location: ModelLocation, unread: bool = False, probe: bool = True) -> PreTrainedModel:
+    """On the CPU, in fp32 and in eval mode. Of a multimodal model, its language model.
+
+    With `unread`, its parameters are `UnreadTensor`s. `probe` runs a published model, to see that it is causal.
+    """
     with reporting_failures(location.files):
         location.register_own_family()
     if location.checkpoint:
-        reader = location.checkpoint.reader()
-        model = fill(empty_model(AutoConfig.from_pretrained(location.config)), reader.weights).eval()
+        reader, model = location.checkpoint.reader(), empty_model(AutoConfig.from_pretrained(location.config))
+
+        def left_unread(name: str) -> torch.Tensor:
+            return UnreadTensor(model.get_parameter(name), partial(reader.weights, name))
+
+        fill(model, left_unread if unread else reader.weights).eval()
         load_buffers(model, reader.buffers())
         scale_each_document(model)
         model.generation_config = read_generation_config(location.files) or model.generation_config
     else:
-        model = _read_published(location, published_config(location))
+        model = _read_published(location, published_config(location), unread, probe)
     model.config.update(location.unrecorded_context(model.config.to_dict()))
     return model
 
 
-def read_pretrained(settings: ModelSettings) -> PreTrainedModel:
-    """The model that `model.init_from` names."""
+def open_pretrained(settings: ModelSettings, probe: bool) -> PreTrainedModel:
+    """The model that `model.init_from` names, with its parameters left on the disk."""
     name = str(settings.init_from)
     if has_bare_weights(settings):
-        return _read_published(ModelLocation(name, name), config_of_bare_weights(settings), str(settings.config_from))
-    return read_model(locate(name))
+        location, config = ModelLocation(name, name), config_of_bare_weights(settings)
+        return _read_published(location, config, unread=True, probe=probe, config_name=str(settings.config_from))
+    return read_model(locate(name), unread=True, probe=probe)
 
 
 def has_bare_weights(settings: ModelSettings) -> bool:
@@ -94,14 +105,16 @@ def published_config(location: ModelLocation) -> Any:
         return AutoConfig.from_pretrained(location.config, trust_remote_code=False)
 
 
-def _read_published(location: ModelLocation, config: Any, config_name: str | None = None) -> PreTrainedModel:
+def _read_published(
+    location: ModelLocation, config: Any, unread: bool, probe: bool, config_name: str | None = None
+) -> PreTrainedModel:
     """`config_name` is where `config` came from, if not from the model's own config.json."""
     name, verbosity = location.description, logging.get_verbosity()
     dequantise_on_loading(config, name)
     logging.disable_progress_bar()
     logging.set_verbosity_error()  # its notices of missing and unused weights are errors here
     try:
-        with reporting_failures(location.files):
+        with reporting_failures(location.files), leaving_parameters_unread() if unread else nullcontext():
             model, report = auto_class(config).from_pretrained(
                 location.files,
                 config=config,
@@ -127,7 +140,8 @@ def _read_published(location: ModelLocation, config: Any, config_name: str | Non
         raise UserError(f"{name} has a {misfits[0][0]} of another shape than {described} says. Correct {correction}.")
     if is_multimodal(config):
         model = fill_text_model(empty_model(text_config(config)), model, name)
-    if _sees_later_tokens(model.eval()):
+    model.eval()
+    if probe and _sees_later_tokens(model):
         raise UserError(
             f"{name} sees the tokens that it should predict, as BERT does, so its loss would mean nothing. "
             "Use a causal language model."
@@ -151,6 +165,6 @@ def _generation_of_bare_weights(location: ModelLocation, config: Any) -> Generat
 
 @torch.no_grad()
 def _sees_later_tokens(model: PreTrainedModel) -> bool:
-    first, second = (model(input_ids=torch.tensor([[3, 4, last]])).logits[0, :2] for last in (5, 6))
+    first, second = model(input_ids=torch.tensor([[3, 4, 5], [3, 4, 6]])).logits[:, :2]
     # Not quite 0, since an expert's matmul rounds by how many tokens it is given.
     return bool((first - second).abs().max() > 1e-4 * first.abs().max())

@@ -86,7 +86,8 @@ def checksum(weights: Iterable[torch.Tensor]) -> int:
         bits = weight.detach().flatten().view(torch.int32)
         # Odd multipliers by place tell a permutation, and in 64 bits two flipped signs don't cancel.
         odd = (torch.arange(_CHECKSUM_ROW, device=bits.device) * 2654435761 % 2**20) * 2 + 1
-        for part in bits.split(2**12 * _CHECKSUM_ROW):
+        rows_at_once = 2**8 if bits.is_cpu else 2**12  # for little host memory, and few kernels on a GPU
+        for part in bits.split(rows_at_once * _CHECKSUM_ROW):
             rows = torch.nn.functional.pad(part, (0, -len(part) % _CHECKSUM_ROW)).view(-1, _CHECKSUM_ROW)
             sums.append((rows * odd).sum(dim=1))
     return xxhash.xxh3_64_intdigest(torch.cat(sums).cpu().numpy().tobytes()) >> 16
@@ -130,8 +131,8 @@ def initial_weights(config: ModelConfig, seed: int) -> Weights:
     return draw
 
 
-def grown_weights(config: ModelConfig, pretrained: Mapping[str, torch.Tensor], real_tokens: int) -> Weights:
-    """`pretrained`, with rows for the tokens and positions that it lacks.
+def grown_weights(config: ModelConfig, pretrained: Callable[[str], torch.Tensor | None], real_tokens: int) -> Weights:
+    """`pretrained`, with rows for the tokens and positions that it lacks. It gives None for a name that it hasn't.
 
     It was trained on ids below `real_tokens`. Any further rows are spare, and are replaced too.
     """
@@ -140,7 +141,7 @@ def grown_weights(config: ModelConfig, pretrained: Mapping[str, torch.Tensor], r
     tokens |= {name.removesuffix("weight") + "bias" for name in tokens} | {"lm_head.bias"}
 
     def grow(name: str) -> torch.Tensor:
-        old, shape = pretrained.get(name), shapes[name]
+        old, shape = pretrained(name), shapes[name]
         grows = name in tokens or config.roles[name].kind == "positions"
         if old is None or old.shape[grows:] != shape[grows:] or (grows and len(old) > shape[0]):
             raise UserError(f"model.config changes the shape of {name}, which model.init_from has no weights for.")

@@ -10,6 +10,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 CONFIG_FILES = ("config.json", "generation_config.json")
+WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_INDEX = f"{WEIGHTS_FILE}.index.json"
 _REQUIRED = ("config.json", "tokenizer.json", "tokenizer_config.json")
 
 
@@ -24,9 +26,18 @@ def damage_to_setup(folder: Path) -> str | None:
 def damage_to_model(folder: Path) -> str | None:
     """The same for one that should hold weights too."""
     problem = damage_to_setup(folder) or damage_to_file(folder / "generation_config.json")
-    if problem is None and not any(folder.glob("*.safetensors")):
-        return "model.safetensors is missing"
-    return problem
+    return problem or next(
+        (f"{name} is missing" for name in _weight_files(folder) if not (folder / name).is_file()), None
+    )
+
+
+def _weight_files(folder: Path) -> list[str]:
+    """Those that transformers would look for."""
+    if (folder / WEIGHTS_FILE).is_file():
+        return [WEIGHTS_FILE]
+    if (folder / WEIGHTS_INDEX).is_file():
+        return sorted(set(json.loads((folder / WEIGHTS_INDEX).read_bytes()).get("weight_map", {}).values()))
+    return [WEIGHTS_INDEX if any(folder.glob("model-*.safetensors")) else WEIGHTS_FILE]
 
 
 def has_whole_config(folder: Path) -> bool:

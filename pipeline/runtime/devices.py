@@ -77,6 +77,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error).replace("->", ".") for sign in signs)
 
 
+def release_freed_memory() -> None:
+    """Between large tensors that are each used once. glibc would keep the gaps that they leave, and those add up."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _keep_freed_memory() -> None:
     """glibc hands each large tensor back to the kernel, and every step would fault the same pages in again."""
     if platform.libc_ver()[0] == "glibc":

@@ -11,13 +11,11 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
-from safetensors import SafetensorError
-from transformers.core_model_loading import revert_weight_conversion
 
-from pipeline.errors import Diverged, RunFailed, UserError
+from pipeline.errors import RunFailed, UserError
 from pipeline.filesystem.atomic import replacing_folder, write_json
 from pipeline.model.exported_config import config_json
 from pipeline.model.location import (
@@ -26,10 +24,10 @@ from pipeline.model.location import (
     stored_config,
     trained_context,
 )
-from pipeline.model.weights import empty_model, persistent_buffers
+from pipeline.model.weights import empty_model
 from pipeline.recipe import Recipe
 from pipeline.runs.checkpoints.finding import CheckpointGone, find_checkpoint
-from pipeline.runs.checkpoints.format import Checkpoint, checkpoint_path, saved_steps, write_tensors
+from pipeline.runs.checkpoints.format import Checkpoint, checkpoint_path, saved_steps
 from pipeline.runs.folder import RunFolder, exported_step
 from pipeline.runs.lineage import EXPORT_FILE, for_export
 from pipeline.runs.records import HardwareUsed, Summary
@@ -38,6 +36,7 @@ from pipeline.runtime.devices import device_name, peak_memory_bytes
 from pipeline.terminal.console import say
 from pipeline.tokenization.tokenizer import load_tokenizer
 from pipeline.training.best_step import checkpoint_to_export
+from pipeline.training.exported_weights import write_weights
 from pipeline.training.generation_settings import (
     is_chat_model,
     settled_generation,
@@ -164,7 +163,7 @@ def _write_model(checkpoints: list[Checkpoint], folder: Path, recipe: Recipe, su
     tokenizer = load_tokenizer(run.setup)
     config = with_special_tokens(config_in_setup(run, steps[-1]), tokenizer, is_chat_model(recipe))
     model = empty_model(config.to_transformers())
-    tensors, inherited = _tensors(model, checkpoints), read_inherited(recipe, run)
+    inherited = read_inherited(recipe, run)
     generation = settled_generation(inherited.generation if inherited else None, recipe, config, tokenizer)
     generation = within_positions(generation, config)
     card = model_card(run, recipe, config, tokenizer, summary, steps)
@@ -173,33 +172,12 @@ def _write_model(checkpoints: list[Checkpoint], folder: Path, recipe: Recipe, su
             write_json(draft / "config.json", config_json(model, draft))
             # Its `save_pretrained` refuses settings that published models have, such as a temperature without sampling.
             generation.to_json_file(draft / "generation_config.json")
-            write_tensors(tensors, draft / "model.safetensors")
+            write_weights(model, checkpoints, draft)
             tokenizer.save(draft, trained_context(model.config))
             write_json(draft / EXPORT_FILE, for_export(run, recipe.data.cache_dir).model_dump())
             (draft / "README.md").write_text(card + "\n", encoding="utf-8")
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise RunFailed(f"Could not write {folder}: {error}. The checkpoint is whole: mend that and rerun.") from None
-
-
-def _tensors(model: Any, checkpoints: list[Checkpoint]) -> dict[str, torch.Tensor]:
-    """In the layout of the family's published files, where each expert, say, has tensors of its own."""
-    readers = [checkpoint.reader() for checkpoint in checkpoints]
-    changed_buffers = [reader.buffers() for reader in readers]
-    tensors = {}
-    for name, initial in persistent_buffers(model).items():
-        tensors[name] = _mean([changed.get(name, initial) for changed in changed_buffers])
-    for name, _ in model.named_parameters():
-        tensors[name] = _mean([reader.weights(name) for reader in readers])
-        if not tensors[name].isfinite().all():
-            raise Diverged(f"{name} in {checkpoints[-1].path} is not finite, so the model was not exported.")
-    return {name: value.contiguous() for name, value in revert_weight_conversion(model, tensors).items()}
-
-
-def _mean(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """Of counts and other integers, the last."""
-    if not tensors[0].is_floating_point() or all(torch.equal(tensors[0], each) for each in tensors[1:]):
-        return tensors[-1]
-    return sum(tensors[1:], tensors[0]) / len(tensors)
 
 
 def _version(package: str) -> str | None:

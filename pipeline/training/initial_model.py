@@ -3,7 +3,7 @@
 Continuing a model for no steps gives that model back.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from pipeline.data.permutation import stable_seed
 from pipeline.errors import UserError
 from pipeline.model.config import ModelConfig, build_config
 from pipeline.model.end_tokens import as_ids, document_end_id
 from pipeline.model.families import STOCK_TYPES, find_family
-from pipeline.model.loading import has_bare_weights, published_config, read_pretrained
+from pipeline.model.loading import has_bare_weights, open_pretrained, published_config
 from pipeline.model.local_attention import with_local_attention
 from pipeline.model.location import (
     OWN_FAMILY,
@@ -27,6 +28,7 @@ from pipeline.model.location import (
 )
 from pipeline.model.probe import check_model
 from pipeline.model.text_model import parts_left_out
+from pipeline.model.unread import values_of
 from pipeline.model.weights import Weights, checksum, empty_model, grown_weights, initial_weights, persistent_buffers
 from pipeline.optimizers.width import scaled_weights
 from pipeline.recipe import Recipe
@@ -58,6 +60,33 @@ class InitialState:
     weights: Weights
     buffers: Mapping[str, torch.Tensor]
     """Those that differ from a new model's."""
+    check_agreement: Callable[[], None] = lambda: None
+    """Every process calls it once it has taken its share of `weights`."""
+
+
+class _PretrainedWeights:
+    """Reads a parameter at a time, and keeps only its checksum."""
+
+    def __init__(self, model: torch.nn.Module, name: str) -> None:
+        self._parameters, self._name = dict(model.named_parameters(remove_duplicate=False)), name
+        self._checksums: dict[torch.Tensor, int] = {}
+
+    def read(self, name: str) -> torch.Tensor | None:
+        if name not in self._parameters:
+            return None
+        values = values_of(self._parameters[name])
+        self._checksums[self._parameters[name]] = checksum([values])
+        return values
+
+    def check_agreement(self) -> None:
+        for name, parameter in self._parameters.items():
+            if parameter not in self._checksums:
+                self.read(name)
+        checksums = [self._checksums[parameter] for parameter in self._parameters.values()]
+        if not same_in_every_process(stable_seed(*checksums) % 2**48):
+            raise UserError(
+                f"The processes read different weights from model.init_from {self._name}. Give all one copy."
+            )
 
 
 def read_inherited(recipe: Recipe, earlier: RunFolder | None) -> Inherited | None:
@@ -70,7 +99,7 @@ def read_inherited(recipe: Recipe, earlier: RunFolder | None) -> Inherited | Non
     if ":" in (recipe.model.architecture or ""):
         find_family(str(recipe.model.architecture))
     # Only the weights tell whether the config is true of them, and a refusal should come before the data is prepared.
-    model = read_pretrained(recipe.model)
+    model = open_pretrained(recipe.model, probe=True)
     parts = [] if has_bare_weights(recipe.model) else parts_left_out(published_config(locate(name, verify=False)))
     if parts:
         say(f"note: only the language model of {name} is trained and exported, without its {' or its '.join(parts)}.")
@@ -136,13 +165,13 @@ def initial_state(recipe: Recipe, config: ModelConfig, tokenizer: Tokenizer) -> 
     if (name := recipe.model.init_from) is None:
         weights = scaled_weights(initial_weights(config, recipe.seed), config, recipe.optimizer.base_width)
         return InitialState(with_local_attention(weights, config) if recipe.model.init == "local" else weights, {})
-    pretrained = read_pretrained(recipe.model)
-    if not same_in_every_process(checksum(pretrained.parameters())):
-        raise UserError(f"The processes read different weights from model.init_from {name}. Give all one copy.")
-    own, rows = _own_tokenizer(recipe, name), len(pretrained.get_input_embeddings().weight)
+    pretrained = open_pretrained(recipe.model, probe=False)
+    own, rows = _own_tokenizer(recipe, name), pretrained.get_input_embeddings().weight.shape[0]
     # New tokens may fall among an embedding's spare rows, which nothing has trained.
     real_tokens = min(rows, own.vocab_size) if own and own.vocab_size < tokenizer.vocab_size else rows
-    return InitialState(grown_weights(config, pretrained.state_dict(), real_tokens), _learned_buffers(pretrained))
+    stored = _PretrainedWeights(pretrained, name)
+    grown = grown_weights(config, stored.read, real_tokens)
+    return InitialState(grown, _learned_buffers(pretrained), stored.check_agreement)
 
 
 def _own_tokenizer(recipe: Recipe, name: str) -> Tokenizer | None:

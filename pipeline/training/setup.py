@@ -92,6 +92,7 @@ def _engine(
         return build_engine(spec, launch.checkpoint)
     initial = initial_state(recipe, spec.config, run.corpus.tokenizer)
     engine = build_engine(spec, from_trainer.weights(initial.weights) if from_trainer else initial.weights)
+    initial.check_agreement()
     if from_trainer:
         from_trainer.load_optimizer(engine)
     engine.load_buffers(initial.buffers)

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from safetensors import SafetensorError
 from typer.testing import CliRunner
 
 from pipeline import Callback, RunFailed, UserError
@@ -120,10 +119,10 @@ def test_a_damaged_summary_is_written_again():
 
 def test_a_failed_write_of_the_model_is_explained_and_a_rerun_mends_it(monkeypatch):
     def no_room(*arguments):
-        raise SafetensorError("I/O error: No space left on device")
+        raise OSError("No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(RunFailed, match=r"Could not write run/model: .*No space"):
-        patch.setattr(export, "write_tensors", no_room)
+        patch.setattr(export, "write_weights", no_room)
         train_here()
     assert status()["state"] == "failed" and train_here().state == "finished"
 
