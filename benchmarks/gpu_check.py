@@ -50,6 +50,7 @@ def parts(rehearse: bool) -> dict[str, list[Step]]:
     train = ["train", "tiny", f"data.sources={text}", "run_dir=run", "train.verify=true", *short]
     large = small if rehearse else ["llama-1b", "train.compile=true", "train.batch_tokens=65536"]
     engines = "check_passes and fsdp-muon" if rehearse else "check_passes"
+    side_by_side = [] if rehearse else ["-n", "4"]  # most of a test's time is spent compiling
     return {
         "figures": [
             Step("check", ["-m", "pipeline", "check", *(small if rehearse else []), "--output", "out/check.json"], 170),
@@ -60,15 +61,11 @@ def parts(rehearse: bool) -> dict[str, list[Step]]:
             Step("train", ["-m", "pipeline", *train], 380),
             Step("eval", ["-m", "pipeline", "eval", "./run", str(held_out)], 80),
         ],
-        "tests": [Step("tests", [*PYTEST, "precision" if rehearse else "not check_passes"])],
-        "engines": [Step("engines", [*PYTEST, engines, *(["--collect-only"] if rehearse else ["-n", "4"])])],
-        "variants": [
-            Step(
-                "variants",
-                [*throughput, "ours, layers compiled together", "ours, Inductor's tuning", "ours, flash attention"]
-                + ([] if rehearse else ["ours"]),
-            )
+        "tests": [
+            Step("tests", [*PYTEST, "precision" if rehearse else "not check_passes and not search", *side_by_side]),
+            *([] if rehearse else [Step("search", [*PYTEST, "search"])]),  # it fills the GPU
         ],
+        "engines": [Step("engines", [*PYTEST, engines, *(["--collect-only"] if rehearse else side_by_side)])],
         "fp8": [
             Step(precision, ["-m", "pipeline", "check", *large, f"train.precision={precision}", *output], 230)
             for precision in ("fp8", "bf16")

@@ -40,12 +40,6 @@ ROWS = {
 }
 TUNED = "Trainer, tuned"
 COMPILED = "train.compile=true"
-# What only a measurement on the device can choose between: overrides, and the environment.
-VARIANTS: dict[str, tuple[list[str], dict[str, str]]] = {
-    "ours, layers compiled together": ([COMPILED], {"PIPELINE_COMPILE": "whole"}),
-    "ours, Inductor's tuning": ([COMPILED], {"TORCHINDUCTOR_COORDINATE_DESCENT_TUNING": "1"}),
-    "ours, flash attention": ([COMPILED, "train.attention_kernel=flash"], {}),
-}
 # What we tell glibc on a CPU. The tuned Trainer gets it too.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
@@ -60,9 +54,9 @@ def write_work(work: Work) -> Path:
     return write_recipe(work.layers, work.width, work.vocabulary, work.block_size, work.model, **train)
 
 
-def ours(work: Work, *overrides: str, **environment: str) -> Measurement:
+def ours(work: Work, *overrides: str) -> Measurement:
     shutil.rmtree("run", ignore_errors=True)
-    finished = run(train_command("recipe.yaml", "run_dir=run", "eval.samples=0", *overrides), environment)
+    finished = run(train_command("recipe.yaml", "run_dir=run", "eval.samples=0", *overrides))
     summary = json.loads(Path("run/summary.json").read_text())
     if summary["verify"] and summary["verify"]["fell_back"]:
         print(f"Verification fell back: {summary['verify']}")
@@ -89,7 +83,7 @@ def contenders(work: Work, checkout: Path | None, only: list[str]) -> dict[str, 
     if not only:
         return found
     found["ours, compiled"] = partial(ours, work, COMPILED)
-    found |= {name: partial(ours, work, *keys, **variables) for name, (keys, variables) in VARIANTS.items()}
+    found["ours, flash attention"] = partial(ours, work, COMPILED, "train.attention_kernel=flash")
     return {name: found[name] for name in only}
 
 
@@ -135,7 +129,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="+", choices=ROWS)
     parser.add_argument("--nanogpt", type=lambda path: Path(path).resolve(), help="a checkout of karpathy/nanoGPT")
     parser.add_argument("--rounds", type=int, default=2)
-    names = ["ours", "ours, compiled", *VARIANTS, TUNED, "Trainer, defaults", "nanoGPT"]
+    names = ["ours", "ours, compiled", "ours, flash attention", TUNED, "Trainer, defaults", "nanoGPT"]
     parser.add_argument(
         "--only", nargs="+", default=[], choices=names, help="contenders, and the only way to a variant"
     )

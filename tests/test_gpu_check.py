@@ -17,7 +17,6 @@ EXPECTED = {
     "train": {"summary.json": '"fell_back": false', "eval.log": "erplexity"},
     "tests": {"tests.log": " passed"},
     "engines": {"engines.log": "test_check_passes_on_every_gpu"},
-    "variants": {"variants.log": "| ours, flash attention |"},
     "fp8": {"fp8.json": '"precision": "fp8"'},
     "memory": {"memory.log": "| single x 1 |"},
 }

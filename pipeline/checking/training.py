@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -14,6 +15,7 @@ from pipeline.checking.trial import TrainingTrial, steps
 from pipeline.errors import describe_error
 from pipeline.launch.parallelism import Parallelism
 from pipeline.model.comparison import describe
+from pipeline.model.introspection import layers
 from pipeline.parallel import Engine, EngineSpec
 from pipeline.parallel.distributed import damage_to
 from pipeline.runs.checkpoints.format import Checkpoint, checkpoint_path
@@ -33,7 +35,7 @@ _OPTIMIZER = {"lr": 1e-3, "muon_lr": 5e-3, "eps": 1e-4, "warmup_steps": 0}
 
 
 def check_gradients(spec: EngineSpec, nodes: Nodes, flops_per_second: float) -> Check:
-    shape, layers = spec.config.shape, spec.config.shallow.shape.n_layer
+    shape, depth = spec.config.shape, spec.config.shallow.shape.n_layer
     flops = spec.config.shallow.shape.flops_per_token(spec.block_size)
     block_size, rows = _within(_SECONDS * flops_per_second / flops / 2, spec.block_size, spec.micro_batch_size)
     block_size += -block_size % spec.parallelism.sequence
@@ -47,7 +49,7 @@ def check_gradients(spec: EngineSpec, nodes: Nodes, flops_per_second: float) -> 
         agrees, found = False, describe_error(error)
     release_memory()
     problem = nodes.first_problem(gather(None if agrees else found))
-    scope = f"{describe(spec.forward)}, {layers} of {shape.n_layer} layers, {rows} x {block_size:,} tokens"
+    scope = f"{describe(spec.forward)}, {depth} of {shape.n_layer} layers, {rows} x {block_size:,} tokens"
     detail = f"{_sentence(problem or found)} Tried: {scope}."
     if problem:
         detail += " With train.verify=true, a run falls back to a slower path that agrees, or stops."
@@ -72,7 +74,7 @@ class _Outcome:
 
 def check_training(trial: TrainingTrial, nodes: Nodes, flops_per_second: float, shared: bool) -> Iterator[Check]:
     """On a model and a batch small enough for one process. `shared` says whether all see the trial's folder."""
-    layers, count = trial.config.shape.n_layer, nodes.processes.count
+    depth, count = trial.config.shape.n_layer, nodes.processes.count
     trial = _small(trial, flops_per_second)
     recipe = trial.recipe
     start, alone = _train_alone(trial)
@@ -85,7 +87,7 @@ def check_training(trial: TrainingTrial, nodes: Nodes, flops_per_second: float, 
     agrees, found, measured = _compare(unbroken, alone, start, tolerance)
     scope = (
         f"Tried: {_STEPS} steps of {recipe.batch_blocks:,} x {recipe.data.block_size:,} tokens, "
-        f"{trial.config.shape.n_layer} of {layers} layers, no dropout."
+        f"{trial.config.shape.n_layer} of {depth} layers, no dropout."
     )
     other = "one process" if count > 1 else "a plain run with no accumulation"
     yield Check("one process", agrees, f"Beside {other}, {found}. {scope}", measured)
@@ -133,8 +135,30 @@ def _train_alone(trial: TrainingTrial) -> tuple[_Outcome, _Outcome]:
     alone = replace(trial, parallelism=Parallelism()).with_settings("train", compile=False, micro_batch_size=rows)
     with alone.trainer() as trainer:
         start = _Outcome.of(trainer.engine, [])
-        metrics = list(islice(steps(trainer), _STEPS))
+        metrics = []
+        for _ in range(_STEPS):
+            step, micro_batches = next(trainer.batches)
+            with _rounded_as_under(trial.parallelism, trainer.engine):
+                results = trainer.compute_gradients(step, micro_batches)
+            metrics.append(trainer.recorder.read(trainer.update(step, results)))
+            trainer.recorder.record(metrics[-1])
         return start, _Outcome.of(trainer.engine, metrics)
+
+
+@contextmanager
+def _rounded_as_under(parallelism: Parallelism, engine: Engine) -> Iterator[None]:
+    """In bf16, ZeRO computes with every weight rounded, and FSDP with the layers'. Autocast alone rounds only matrices.
+
+    A norm's first updates are below that rounding, which can move a gradient norm by 2% within a few steps.
+    """
+    stock, rounds = engine.model.model, engine.spec.forward.dtype == torch.bfloat16 and parallelism.engine != "ddp"
+    part = layers(stock) if parallelism.engine == "fsdp" else stock
+    exact = {parameter: parameter.data for parameter in part.parameters() if rounds}
+    for parameter, values in exact.items():
+        parameter.data = values.bfloat16().float()
+    yield
+    for parameter, values in exact.items():
+        parameter.data = values
 
 
 def _train_and_save(trial: TrainingTrial, nodes: Nodes, shared: bool) -> tuple[_Outcome, Check, dict[str, str]]:

@@ -1,6 +1,5 @@
 """The forward pass: a stock model, called from token ids to a loss by the fastest paths that are right for it."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -226,8 +225,6 @@ class TrainingModel(torch.nn.Module):
     def _compiled_modules(self) -> list[torch.nn.Module]:
         """Each layer, and the modules around the layers. Layers of a kind share a graph, so depth costs no time."""
         body, stack = self.model.base_model, layers(self.model)
-        if os.environ.get("PIPELINE_COMPILE") == "whole" and not self.settings.sharded_weights:
-            return [body]
         around = (child for child in body.children() if child is not stack and any(True for _ in child.parameters()))
         return [*stack, *(child for child in around if stack not in child.modules())]
 

@@ -221,7 +221,7 @@ class WholeHead:
         if self.shard:
             gradient = kernel(_shard_gradient)(losses[:, 1:], *arguments)
         else:
-            softmax = compile_once(_softmax_fusable) if self.compiled else _softmax_in_place
+            softmax = _softmax_compiled if self.compiled else _softmax_in_place
             losses, gradient = softmax(*arguments)
         if self.dtype == torch.float32:
             add_weight_gradient(weight_gradient, gradient, states * counted)
@@ -275,7 +275,7 @@ def _softmax_in_place(
     return torch.cat([losses, log_sum_exps], dim=1), values.to(logits.dtype)
 
 
-def _softmax_fusable(
+def _softmax_compiled(
     logits: torch.Tensor,
     targets: torch.Tensor,
     vocabulary: int,
@@ -283,19 +283,42 @@ def _softmax_fusable(
     cap: float | None,
     z_weight: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`_softmax_in_place`, written so that the compiler can make one kernel of it, with no fp32 logits.
+    """`_softmax_in_place`, with no fp32 logits.
 
-    It finds a `log_softmax`'s maximum and sum in one read of the logits, where `logsumexp` takes two.
+    The padding and the targets are written apart. Comparing each id with them would make the kernel a fifth slower.
     """
-    ids = torch.arange(logits.shape[1], device=logits.device)
-    capped = _capped(logits, cap)
-    log_probabilities = torch.where(ids < vocabulary, capped, -torch.inf).log_softmax(dim=1)
-    losses = -log_probabilities.gather(1, targets)
-    log_sum_exps = losses + capped.gather(1, targets)
-    gradient = log_probabilities.exp() * (1 + 2 * z_weight * log_sum_exps) - (ids == targets).float()
-    if cap:
-        gradient = gradient * (1 - (capped / cap).square())
-    return torch.cat([losses, log_sum_exps], dim=1), (gradient if scale is None else gradient * scale).to(logits.dtype)
+    if not cap:
+        logits[:, vocabulary:] = -torch.inf
+    terms, gradient, at_targets = compile_once(_softmax_in_one_kernel)(
+        logits, targets, vocabulary, scale, cap, z_weight
+    )
+    return terms, gradient.scatter_(1, targets, at_targets)
+
+
+def _softmax_in_one_kernel(
+    logits: torch.Tensor,
+    targets: torch.Tensor,
+    vocabulary: int,
+    scale: torch.Tensor | None,
+    cap: float | None,
+    z_weight: float,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The compiler finds a `log_softmax`'s maximum and sum in one read of the logits, where `logsumexp` takes two."""
+    capped = masked = _capped(logits, cap)
+    if cap:  # which would make any padding finite
+        masked = torch.where(torch.arange(logits.shape[1], device=logits.device) < vocabulary, capped, -torch.inf)
+    log_probabilities = masked.log_softmax(dim=1)
+    losses, target_logits = -log_probabilities.gather(1, targets), capped.gather(1, targets)
+    log_sum_exps = losses + target_logits
+
+    def gradient(probabilities: torch.Tensor, values: torch.Tensor, is_target: bool) -> torch.Tensor:
+        slopes = probabilities * (1 + 2 * z_weight * log_sum_exps) if z_weight else probabilities
+        slopes = slopes - 1 if is_target else slopes
+        slopes = slopes * (1 - (values / cap).square()) if cap else slopes
+        return (slopes if scale is None else slopes * scale).to(logits.dtype)
+
+    terms, at_targets = torch.cat([losses, log_sum_exps], dim=1), gradient((-losses).exp(), target_logits, True)
+    return terms, gradient(log_probabilities.exp(), capped, False), at_targets
 
 
 def _shard_terms(logits: torch.Tensor, targets: torch.Tensor, vocabulary: int, cap: float | None) -> torch.Tensor:

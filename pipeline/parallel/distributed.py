@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
+from torch.distributed import distributed_c10d
 
 from pipeline.data.permutation import stable_seed
 from pipeline.errors import UserError
@@ -32,6 +33,8 @@ def join_processes(parallelism: Parallelism, stall_minutes: float) -> torch.devi
     if not dist.is_initialized() and (processes.count > 1 or parallelism.engine != "ddp"):
         # The watchdog, which explains itself, should fire before a collective times out.
         backend, timeout = "nccl" if device.type == "cuda" else "gloo", timedelta(minutes=stall_minutes + 30)
+        # Groups that are made later, as by a device mesh or DeepSpeed, get torch's default and not the world's.
+        distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = timeout
         alone = {} if "MASTER_ADDR" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
         dist.init_process_group(backend, timeout=timeout, **alone)  # type: ignore[arg-type]
     PartialState(cpu=device.type == "cpu")  # Accelerate's view of the group, for its trackers and users' callbacks

@@ -8,6 +8,7 @@ its version.
 """
 
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -56,6 +57,7 @@ class ZeroEngine(Engine):
                 f"optimizer.name leaves {left_out[0]} untrained, which ZeRO can't. Use ddp.yaml or fsdp.yaml."
             )
 
+        os.environ.setdefault("LOCAL_RANK", "0")  # which DeepSpeed wants even of a process that no launcher started
         deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
         dtype, buffers = torch.bfloat16 if config["bf16"]["enabled"] else torch.float32, dict(stock.named_buffers())
         if self._stage == 3:  # each layer is sharded as it is made, so no device ever has the whole model

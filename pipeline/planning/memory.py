@@ -166,7 +166,7 @@ def training_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_g
 
 def largest_useful_micro_batch(shape: Shape, block_size: int, on_gpu: bool) -> int:
     """In blocks. Beyond it a CPU falls out of its cache, and a GPU's matmuls are long past the size that fills it."""
-    tokens = 65536 * max(1, 768 // shape.n_embd) if on_gpu else min(2048, 2**20 // shape.n_embd)
+    tokens = 131072 * max(1, 384 // shape.n_embd) if on_gpu else min(2048, 2**20 // shape.n_embd)
     return max(1, tokens // block_size)
 
 

@@ -6,7 +6,8 @@ parallelism. `3-staged` stopped in its second stage, and its last has rates that
 `3-rotary-gemma3` and `3-rotary-olmo3` have rotary settings that their release stored where the model doesn't read them.
 `3-mirror` is what is left when the machine is lost: a mirror and the raw files, but no run folder and no cache. So is
 `3-id-rows`, whose rows of ids its release joined into one stream. `3-chat-files` has its raw files and no cache. Today
-its template would add other markers, and its rows would get other labels."""
+its template would add other markers, and its rows would get other labels. `3-afmoe` and `3-llama4` have experts and
+padding. Today one would update its biases, and the other would have another router loss."""
 
 import json
 import shutil
