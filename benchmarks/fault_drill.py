@@ -1,6 +1,6 @@
 """Kills a run at random moments, resumes it under another launch each time, and compares it with an unbroken run.
 
-    python benchmarks/fault_drill.py [--kills 200]
+    python benchmarks/fault_drill.py [--kills 200] [--experts]
 
 A checkpoint is written at every step, only one is kept, and the mirror copies without a pause, so many kills land
 inside a write, a copy or a removal. A kill is SIGKILL, to every process or to just one, and after some the run folder
@@ -29,7 +29,10 @@ from pipeline.runs import journal, mirror
 from pipeline.runs.mirror_store import RECEIPT
 
 PROCESSES = {"single": [1], "ddp": [2, 3], "fsdp": [1, 2, 2, 3], "hsdp": [4], "tp": [2, 4], "sp": [2, 4]}
+PROCESSES["ep"] = [2, 4]
 PROCESSES |= dict.fromkeys(["zero1", "zero2", "zero3", "zero3-offload"], (1, 2, 2, 3))
+ROUTING = {"n_routed_experts": 4, "num_experts_per_tok": 2, "first_k_dense_replace": 1}
+EXPERTS = {"architecture": "glm4_moe", "n_inner": 16, "config": ROUTING}
 STEPS_A_LAUNCH, GRACE_SECONDS = 4, 6
 RUN, MIRROR = Path("broken"), Path("mirror")
 OVERRIDES = [f"run_dir={RUN}", f"checkpoint.mirror={MIRROR}", "trackers=[]"]
@@ -128,13 +131,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--launch", nargs="+", choices=PROCESSES, default=[*PROCESSES, "fsdp"])
+    parser.add_argument("--launch", nargs="+", choices=PROCESSES, help="by default all that suit the model")
+    parser.add_argument("--experts", action="store_true", help="a mixture of experts that its biases balance")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="make no more kills after this long")
     options = parser.parse_args()
+    engines = options.launch or [name for name in [*PROCESSES, "fsdp"] if name != "ep" or options.experts]
+    model = EXPERTS if options.experts or "ep" in engines else None
     deadline = time.monotonic() + 60 * options.minutes
     chance, counts, launches = random.Random(options.seed), Counter[str](), {None}
     with scratch():
-        recipe = yaml.safe_load((path := write_recipe(2, 32, 257, 16, batch_tokens=8 * 16)).read_text())
+        recipe = yaml.safe_load((path := write_recipe(2, 32, 257, 16, model, batch_tokens=8 * 16)).read_text())
         recipe["stages"] = [  # short, so that many kills land at a boundary
             {"name": f"s{n}", "steps": 7, "batch_tokens": 128 << n % 2, "block_size": 16 << n % 3 // 2}
             for n in range(options.kills * STEPS_A_LAUNCH // 7 + 4)
@@ -143,7 +149,7 @@ def main() -> None:
         forking.launch("single", 1, train, load_recipe("recipe.yaml", ["run_dir=unbroken", "trackers=[]"]))
         kills = 0
         while kills < options.kills and time.monotonic() < deadline:
-            counts.update(notes := launch_and_kill(chance, options.launch, launches))
+            counts.update(notes := launch_and_kill(chance, engines, launches))
             kills += 1
             print(f"kill {kills}, at step {max(newest_whole_steps())}: {', '.join(notes)}", flush=True)
         last_kill = max(newest_whole_steps())

@@ -21,7 +21,7 @@ _CONTEXT.set_forkserver_preload(
         *(f"pipeline.training.{name}" for name in ("train", "setup", "export")),
         *(f"pipeline.parallel.{name}" for name in ("ddp", "fsdp", "zero")),
         "deepspeed.module_inject.auto_ep_layer",
-        "transformers.models.gpt2.modeling_gpt2",
+        *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "glm4_moe")),
     ]
 )
 LOG = Path("launch.log")

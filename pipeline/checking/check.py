@@ -9,8 +9,6 @@ from pathlib import Path
 from statistics import median_high
 from tempfile import TemporaryDirectory
 
-import torch.distributed as dist
-
 from pipeline.checking import machine, speed, training
 from pipeline.checking.defaults import default_recipe, for_any_batch
 from pipeline.checking.nodes import Nodes, device_bytes
@@ -72,7 +70,7 @@ def check(recipe: Recipe, parallelism: Parallelism) -> Report:
 
 def _failure(name: str, error: Exception, nodes: Nodes) -> Check:
     """Only the main process reports, so any other raises."""
-    atexit.unregister(dist.destroy_process_group)  # which would wait for the others
+    atexit.unregister(distributed.end_process_groups)  # which would wait for the others
     problem = str(error) if isinstance(error, UserError | RunFailed) else f"{describe_error(error)}."
     if not nodes.processes.is_main:
         raise RunFailed(f"The check of {name} failed in {nodes.name([nodes.processes.rank])}. {problem}") from error

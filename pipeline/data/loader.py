@@ -126,8 +126,8 @@ class Loader:
             tokens = fim.rearrange(block, places[row], in_order[row]) if fim and has_fim[row] else block
             blocks[row, : len(tokens)] = tokens
             if blocks[row, -1] & marks.UNLABELLED:
-                text = marks.length_before_padding(blocks[row, : len(tokens)], places[row].tokens.type.start_id or 0)
-                padding[row] = max(0, self.block_size - text)
+                inputs, start_id = blocks[row, :-1][: len(tokens)], places[row].tokens.type.start_id or 0
+                padding[row] = self.block_size - marks.length_before_padding(inputs, start_id)
         blank_rows = len(blocks) - len(places)
         sources = np.array([place.source for place in places] + [0] * blank_rows, np.int64)
         positions = np.tile(np.arange(self.block_size), (len(blocks), 1))

@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
+from pipeline.model.balancing import even_hash_tables
 from pipeline.model.introspection import layers, routers
 
 
@@ -30,11 +31,12 @@ class StockRouters(TorchFunctionMode):
     def logits(self, input_ids: torch.Tensor, start: int) -> torch.Tensor:
         """The model's, for the document that begins at that place in the block."""
         self._choices = self._block_choices[:, start : start + input_ids.shape[1]]
-        options = {"output_router_logits": True} if self._family_loss else {}
+        # DeepSeek-V4 doesn't report the routers that go by a token's id, and fails if it has no others.
+        options = {"output_router_logits": True} if self._family_loss and not even_hash_tables(self._model) else {}
         with self:
             output = self._model(input_ids=input_ids, use_cache=False, **options)
         # Unless the family reports each layer's logits for its own loss, they are the routers' last matmuls.
-        reported = getattr(output, "router_logits", None) or () if self._family_loss else ()
+        reported = getattr(output, "router_logits", None) or () if options else ()
         is_by_layer = len(reported) == len(self._choices) <= len(layers(self._model))
         scores = reported if is_by_layer else [self._products[index] for index in range(len(self._choices))]
         self._by_document.append(torch.stack([each.flatten(0, -2)[:, : self._experts] for each in scores]))

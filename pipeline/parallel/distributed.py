@@ -1,12 +1,15 @@
 """The process group: joining it, and checking that all are about to train the same thing in the same place."""
 
 import atexit
+import gc
 import json
 import os
 import secrets
+import sys
 import time
 from collections.abc import Mapping
 from datetime import timedelta
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -18,6 +21,7 @@ from pipeline.data.permutation import stable_seed
 from pipeline.errors import UserError
 from pipeline.launch.parallelism import Parallelism
 from pipeline.model.weights import checksum
+from pipeline.parallel.meshes import release_meshes
 from pipeline.runs.checkpoints.format import Checkpoint, saved_steps
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.records import Identity
@@ -31,6 +35,10 @@ def join_processes(parallelism: Parallelism, stall_minutes: float) -> torch.devi
     """Returns this process's device."""
     device, processes = pick_device(), parallelism.processes
     if not dist.is_initialized() and (processes.count > 1 or parallelism.engine != "ddp"):
+        # These would keep the world's group for good, as a default argument, if they were imported after it is made.
+        import_module("torch.distributed.nn")
+        if parallelism.engine == "deepspeed":
+            import_module("pipeline.parallel.zero")
         # The watchdog, which explains itself, should fire before a collective times out.
         backend, timeout = "nccl" if device.type == "cuda" else "gloo", timedelta(minutes=stall_minutes + 30)
         # Groups that are made later, as by a device mesh or DeepSpeed, get torch's default and not the world's.
@@ -48,11 +56,21 @@ def leave_processes() -> None:
     """Wait for the others, so that none is still sending when this one's connections close."""
     if dist.is_initialized():
         barrier()
-        atexit.unregister(dist.destroy_process_group)
-        atexit.register(dist.destroy_process_group)
-        # A gloo thread that frees a tensor needs the GIL, and aborts the process if Python has begun to shut down.
-        atexit.unregister(time.sleep)
-        atexit.register(time.sleep, 0.2)
+        atexit.unregister(end_process_groups)
+        atexit.register(end_process_groups)
+
+
+def end_process_groups() -> None:
+    """A gloo thread that frees a tensor needs the GIL, and aborts the process if Python has begun to shut down.
+
+    A group's threads end only with the last reference to it, so all that have one must let go.
+    """
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    release_meshes()
+    if zero := sys.modules.get("pipeline.parallel.zero"):
+        zero.release_groups()
+    gc.collect()
 
 
 def damage_to(checkpoint: Checkpoint, processes: Processes) -> str | None:

@@ -1,7 +1,6 @@
 """torch's device meshes and process groups for a launch's `Mesh`."""
 
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 import torch.distributed as dist
@@ -11,6 +10,9 @@ from pipeline.model.expert_parallel import ExpertGroup
 from pipeline.model.process_group import ProcessGroup
 from pipeline.model.split import UNSPLIT, Split
 from pipeline.runtime.mesh import Mesh
+
+# Shared by the engines of all stages, since each new process group holds GPU memory for good.
+_grids: dict[tuple, DeviceMesh] = {}
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,15 @@ def split_for(mesh: Mesh, device: torch.device) -> Split:
     return device_meshes(mesh, device).split if mesh.splits_model else UNSPLIT
 
 
+def release_meshes() -> None:
+    """Makes them let go of their process groups. torch's own caches keep the meshes themselves for good."""
+    for grid in _grids.values():
+        grid._pg_registry.clear()
+    _grids.clear()
+
+
 def _grid(device: torch.device, **sizes: int) -> DeviceMesh:
-    return _shared_grid(dist.group.WORLD, device.type, tuple(sizes.values()), tuple(sizes))
-
-
-@cache
-def _shared_grid(world: object, device: str, sizes: tuple[int, ...], names: tuple[str, ...]) -> DeviceMesh:
-    """Shared by the engines of all stages in one `world`, since each new process group holds GPU memory for good."""
-    return init_device_mesh(device, sizes, mesh_dim_names=names)
+    key = dist.group.WORLD, device.type, *sizes.items()
+    if key not in _grids:
+        _grids[key] = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    return _grids[key]

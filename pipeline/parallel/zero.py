@@ -145,6 +145,13 @@ class ZeroEngine(Engine):
         )
 
 
+def release_groups() -> None:
+    """DeepSpeed keeps the process groups that it has made in variables of this module."""
+    for name, value in vars(deepspeed.utils.groups).items():
+        if isinstance(value, torch.distributed.ProcessGroup):
+            setattr(deepspeed.utils.groups, name, None)
+
+
 class _DeepSpeedEngine(deepspeed.DeepSpeedEngine):
     def _do_optimizer_sanity_check(self, basic_optimizer: torch.optim.Optimizer) -> str:
         # For stage 1 in bf16, deepspeed 0.20 would pick BF16_Optimizer, which reduces only after the backward pass.

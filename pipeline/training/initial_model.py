@@ -13,6 +13,7 @@ from transformers import GenerationConfig
 
 from pipeline.data.permutation import stable_seed
 from pipeline.errors import UserError
+from pipeline.model.balancing import balancing_biases
 from pipeline.model.config import ModelConfig, build_config
 from pipeline.model.end_tokens import as_ids, document_end_id
 from pipeline.model.families import STOCK_TYPES, find_family
@@ -225,4 +226,6 @@ def _framing(tokenizer: Tokenizer) -> str:
 def _learned_buffers(model: Any) -> dict[str, torch.Tensor]:
     """Those of its file that a new model would not have, such as the biases that balance DeepSeek's experts."""
     fresh = persistent_buffers(empty_model(model.config))
-    return {name: buffer for name, buffer in persistent_buffers(model).items() if not torch.equal(buffer, fresh[name])}
+    frozen = dict(model.named_parameters()).keys() & balancing_biases(model).values()  # which we keep as buffers
+    biases = {name: values_of(model.get_parameter(name)) for name in frozen}
+    return biases | {name: b for name, b in persistent_buffers(model).items() if not torch.equal(b, fresh[name])}

@@ -21,7 +21,7 @@ ROUTED = {"n_routed_experts": 16, "num_experts_per_tok": 2, "n_group": 1, "topk_
 LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
 GROUPS = {"n_group": 4, "topk_group": 2, "topk_method": "group_limited_greedy"}
 GEMMA = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
-GEMMA |= {"vocab_size_per_layer_input": 50, "hidden_size_per_layer_input": 8, "global_head_dim": 16}
+GEMMA |= {"vocab_size_per_layer_input": 50, "hidden_size_per_layer_input": 8}
 BIAS = "model.layers.1.mlp.expert_bias"
 
 
@@ -104,7 +104,8 @@ def test_verification_compares_the_router_loss_and_finds_scores_taken_for_logits
     assert probe.probe(config).router_scores == routing.RouterScores(index, are_probabilities=not index)
     assert compare_with_stock(config, ForwardSettings(), 2, 16, CPU).agrees
     monkeypatch.setattr(routing.RouterScores, "logits", lambda scores, candidates: candidates[0])
-    assert compare_with_stock(config, ForwardSettings(), 2, 16, CPU).loss_error > 0.01
+    comparison = compare_with_stock(config, ForwardSettings(), 2, 16, CPU)
+    assert comparison.loss_error > comparison.tolerance and "router" in comparison.worst_parameter
 
 
 @pytest.mark.parametrize(("family", "config"), [("glm4_moe", ROUTED), ("deepseek_v2", ROUTED | LATENT | GROUPS)])

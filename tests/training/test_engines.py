@@ -16,7 +16,7 @@ from pipeline.runs.checkpoints.format import Checkpoint
 from pipeline.runs.checkpoints.reading import WEIGHTS
 from pipeline.training import norms
 from tests.runs_for_tests import (
-    EXPERTS,
+    BIASED,
     LLAMA,
     POISON,
     SPEEDRUN,
@@ -88,7 +88,8 @@ def test_every_engine_trains_saves_and_resumes_as_one_process_does(
     speedrun = [*SPEEDRUN, "train.steps=4"]
     train_here("run_dir=speedrun-alone", *speedrun)
     Path("watch.py").write_text(WATCH)
-    experts = [*EXPERTS, *write_masked_rows(), "train.steps=4", "train.z_loss=0.01", "callbacks=watch:Watch"]
+    experts = [*BIASED, "model.config.router_aux_loss_coef=0.01", "model.config.router_bias_update_rate=0.01"]
+    experts += [*write_masked_rows(), "train.steps=4", "train.z_loss=0.01", "callbacks=watch:Watch"]
     experts += [] if engine.startswith("zero") else ["optimizer.name=muon"]
     train_here("run_dir=experts-alone", *experts)
     shutil.copytree(FORMATS / "1-adamw", "released")
