@@ -56,6 +56,5 @@ for words in json.loads(sys.argv[1]):
                 raise
             print(error)
     barrier()
-assert group_timeouts() <= {timedelta(minutes=TrainSettings.model_fields["stall_minutes"].default + 30)}, (
-    group_timeouts()
-)
+longer_than_the_watchdog = timedelta(minutes=TrainSettings.model_fields["stall_minutes"].default + 30)
+assert group_timeouts() <= {longer_than_the_watchdog}, group_timeouts()

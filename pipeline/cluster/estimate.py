@@ -140,24 +140,26 @@ def _launch_options(recipe: Recipe, config: ModelConfig, allocation: Allocation)
         and not (each.hybrid and each.shards == processes.count)
     ]
     chosen = next((option for option in options if option.fits), None)
-    if card and (config.shape.experts or not (chosen and chosen.busy * _CLEAR_GAIN >= 1)):
-        layouts = _layout_options(recipe, config, processes, card)
+    is_unbeatable = chosen is not None and chosen.busy * _CLEAR_GAIN >= 1
+    if card and (config.shape.experts or not is_unbeatable):  # the ways to split experts are worth seeing regardless
+        worth_trying = [each for each in _layouts(recipe, config, processes) if each.expert > 1 or not is_unbeatable]
+        layouts = _best_options(recipe, config, worth_trying, card)
         options += layouts
         to_beat = chosen.busy * _CLEAR_GAIN if chosen else 0
         chosen = next((option for option in layouts if option.fits and option.busy > to_beat), chosen)
     return options, chosen or min(options, key=lambda option: option.memory.total)
 
 
-def _layout_options(recipe: Recipe, config: ModelConfig, processes: Processes, card: Gpu) -> list[Option]:
-    """The fastest few that fit, or else the smallest. Of those that differ only in their replicas, the best."""
-    options = [(option_for(recipe, config.shape, each, card), each) for each in _layouts(recipe, config, processes)]
+def _best_options(recipe: Recipe, config: ModelConfig, layouts: list[Parallelism], card: Gpu) -> list[Option]:
+    """The fastest few that fit, or else the smallest. Of those that split the weights alike, only the best."""
+    options = [(option_for(recipe, config.shape, each, card), each) for each in layouts]
     options.sort(key=lambda each: (0, -each[0].busy) if each[0].fits else (1, each[0].memory.total))
-    best: dict[tuple[int, int, int], Option] = {}
+    best: dict[tuple[int, int], Option] = {}
     for option, layout in options:
         if len(best) < (_LAYOUTS_SHOWN if option.fits else 1):
             with suppress(UserError):
                 check_launch(recipe, config, layout)
-                best.setdefault((layout.tensor, layout.sequence, layout.expert), option)
+                best.setdefault((layout.tensor, layout.expert), option)
     return list(best.values())
 
 

@@ -1,6 +1,7 @@
 """What the routers of a mixture of experts did with a micro-batch: their scores, their choices, and the loads."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,7 +67,10 @@ class Routers:
             chosen = scores.topk(self._chosen).indices if chosen is None else chosen
             logits.append(scores.reshape(rows, -1, self._experts))
             choices.append(chosen.reshape(rows, -1, self._chosen))
-            module.routed = None
+            # Gradient checkpointing will run the router again, and its outputs would keep half a layer's activations.
+            if (output := self._candidates(module)[self.scores.index]).requires_grad:
+                output.register_hook(partial(_forget, module))
+            _forget(module)
         return Routing(torch.stack(logits), torch.stack(choices))
 
     def identify_scores(self) -> RouterScores | None:
@@ -87,3 +91,7 @@ class Routers:
 def _remember(module: Any, inputs: Any, outputs: Any) -> None:
     """Keeps the outputs on the module. Appending them to a list would compile each layer anew."""
     module.routed = tuple(filter(torch.is_tensor, outputs if isinstance(outputs, tuple) else (outputs,)))
+
+
+def _forget(module: Any, *gradient: torch.Tensor) -> None:
+    module.routed = None

@@ -39,6 +39,8 @@ class Shape:
     """Values that a layer keeps for the backward pass, for each token: in fp32, and in the compute precision."""
     recast_activations: int
     """More under autocast, where matrices that read the same input each keep their own 16-bit copy of it."""
+    expert_activations: int
+    """Those of a layer's saved activations that its experts keep."""
     experts: int
     """In each layer that has any, and not counting those that every token uses."""
     expert_parameters: int
@@ -54,7 +56,7 @@ class Shape:
         """What one process has of it under tensor parallelism. The residual stream and its norms stay whole."""
         sharded = ["n_head", "n_kv_head", "n_inner", "vocab_size", "attention_width", "largest_matrix"]
         sharded += [name for name in vars(self) if "parameters" in name]
-        (in_fp32, kept), whole = self.saved_activations, 2 * self.n_embd
+        (in_fp32, kept), whole = self.saved_activations, (2 + 3 * -(-self.routed_copies // self.n_layer)) * self.n_embd
         sizes: dict[str, Any] = {name: -(-getattr(self, name) // tensor) for name in sharded}
         sizes["recast_activations"] = self.recast_activations if tensor == 1 else 0
         return replace(self, **sizes, saved_activations=(in_fp32, whole + (kept - whole) // tensor))
@@ -105,7 +107,14 @@ def measure(model: Any, by_name: Mapping[str, Role], settings: Mapping[str, Any]
     # Each matrix has the residual stream on one side, and what is on its other side is kept, as are two norms' outputs.
     sides = [(sum(p.shape[-2:]) - width) * copies(p) for p in own]
     gated = sum(side for side in sides if side % inner == 0) >= 3 * inner
-    kept = sum(sides) + (inner if gated else 0) + 2 * width * max(map(copies, own), default=1)
+    kept = sum(sides) + (inner if gated else 0) + 2 * width
+    # Each copy of a token that goes to an expert is kept as it arrives, and twice as it leaves.
+    stacks = [parameter for parameter in own if parameter in in_experts]
+    sent = max(map(copies, stacks), default=0)
+    expert_sides = [sum(parameter.shape[-2:]) - width for parameter in stacks]
+    in_each_expert = sum(expert_sides) + min(expert_sides, default=0) + 3 * width
+    if stacks:
+        kept = sum(sides) + sent * (in_each_expert - sum(expert_sides)) + 2 * width
     in_fp32 = 0
     for norm in filter(is_norm, largest.modules()):
         if (size := next((p.numel() for p in norm.parameters()), width)) == head_dim != width:  # on each head
@@ -133,7 +142,8 @@ def measure(model: Any, by_name: Mapping[str, Role], settings: Mapping[str, Any]
         attention_width=heads * head_dim,
         attention_windows=_attention_windows(config, stack),
         saved_activations=(in_fp32, kept),
-        recast_activations=width * max(0, sum(parameter.ndim == 2 for parameter in own) - 4),
+        recast_activations=width * max(0, sum(parameter.ndim == 2 for parameter in own) + 2 * bool(stacks) - 4),
+        expert_activations=sent * in_each_expert,
         experts=max((len(parameter) for parameter in in_experts if parameter.ndim == 3), default=0),
         expert_parameters=sum(parameter.numel() for parameter in in_experts),
         layer_expert_parameters=max(sum(p.numel() for p in layer.parameters() if p in in_experts) for layer in stack),

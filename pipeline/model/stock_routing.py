@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -10,6 +11,8 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from pipeline.model.balancing import even_hash_tables
 from pipeline.model.introspection import layers, routers
+
+_LINEAR = torch.nn.functional.linear
 
 
 class StockRouters(TorchFunctionMode):
@@ -33,7 +36,8 @@ class StockRouters(TorchFunctionMode):
         self._choices = self._block_choices[:, start : start + input_ids.shape[1]]
         # DeepSeek-V4 doesn't report the routers that go by a token's id, and fails if it has no others.
         options = {"output_router_logits": True} if self._family_loss and not even_hash_tables(self._model) else {}
-        with self:
+        # Once ZeRO-3 has built a model, `linear` is a function of DeepSpeed's, in which a product can't be followed.
+        with self, patch.object(torch.nn.functional, "linear", _LINEAR):
             output = self._model(input_ids=input_ids, use_cache=False, **options)
         # Unless the family reports each layer's logits for its own loss, they are the routers' last matmuls.
         reported = getattr(output, "router_logits", None) or () if options else ()
@@ -55,7 +59,7 @@ class StockRouters(TorchFunctionMode):
         result = function(*args, **kwargs or {})
         if self._running is None:
             return result
-        if function is torch.nn.functional.linear:
+        if function is _LINEAR:
             self._products[self._running] = result
         if function not in (torch.topk, torch.Tensor.topk):
             return result

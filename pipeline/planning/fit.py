@@ -12,6 +12,7 @@ from pipeline.planning.memory import (
     Pass,
     evened,
     largest_useful_micro_batch,
+    room_for_imbalance,
     state_memory,
     training_memory,
 )
@@ -88,11 +89,14 @@ def option_for(recipe: Recipe, shape: Shape, parallelism: Parallelism, card: Gpu
         needed = training_memory(shape, parallelism, recipe.optimizer.name, card is not None, work(blocks))
         return replace(needed, buffers=needed.buffers + host_copy)
 
+    def needed_bytes(blocks: int) -> int:
+        return memory(blocks).total + room_for_imbalance(shape, parallelism, work(blocks))
+
     useful = min(own_blocks, largest_useful_micro_batch(shape, block_size // parallelism.sequence, card is not None))
     if train.micro_batch_size != "auto":
         blocks = min(train.micro_batch_size, own_blocks)
     elif card:
-        blocks = evened(own_blocks, max(1, bisect(range(1, useful + 1), room, key=lambda blocks: memory(blocks).total)))
+        blocks = evened(own_blocks, max(1, bisect(range(1, useful + 1), room, key=needed_bytes)))
     else:
         blocks = evened(own_blocks, useful)
     passes = -(-own_blocks // blocks)
@@ -106,7 +110,7 @@ def option_for(recipe: Recipe, shape: Shape, parallelism: Parallelism, card: Gpu
         busy = (
             recipe.batch_blocks / (own_blocks * readers) * computing_share(flops, weights, activations, per_node, card)
         )
-    return Option(parallelism.layout, blocks, passes, memory(blocks), memory(blocks).total <= room, sent, busy)
+    return Option(parallelism.layout, blocks, passes, memory(blocks), needed_bytes(blocks) <= room, sent, busy)
 
 
 def available_bytes(processes: int, card: Gpu | None) -> int:

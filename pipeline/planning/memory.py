@@ -6,6 +6,7 @@
 from dataclasses import astuple, dataclass, replace
 
 from pipeline.launch.parallelism import Parallelism
+from pipeline.model.expert_parallel import BUSIEST_SHARE
 from pipeline.model.loss import loss_chunk_tokens
 from pipeline.model.shape import Shape
 
@@ -152,7 +153,8 @@ def training_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_g
     logits = max(0, loss + 2 * tokens * _FP32 * shape.n_embd - buffers - in_flight)
     # ZeRO-1 widens each 16-bit gradient once it is whole, and the embedding's comes last.
     later = kept + logits + (_FP32 * embedding if weight < _FP32 else 0)
-    gradients = max(0, state.gradients - later) if begins_without_gradients else state.gradients
+    grow_as_activations_go = begins_without_gradients or (work.only_one and parallelism.engine == "fsdp")
+    gradients = max(0, state.gradients - later) if grow_as_activations_go else state.gradients
     peak = Memory(state.weights, gradients, state.optimizer, buffers, kept + in_flight, logits, _GPU_RUNTIME)
     # The third is the end of the backward pass, with the embedding's gradient and no activations.
     ending = _reducing(embedding, weight) if parallelism.zero_stage == 3 else 2 * _FP32 * embedding
@@ -162,6 +164,17 @@ def training_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_g
     if parallelism.zero_stage == 3:
         end -= state.weights - weight * (shape.parameters // parallelism.shards + embedding)
     return replace(peak, buffers=buffers + max(0, end - peak.total))
+
+
+def room_for_imbalance(shape: Shape, parallelism: Parallelism, work: Pass) -> int:
+    """Under expert parallelism, what the busiest process may need beyond `training_memory`, which takes even loads."""
+    if parallelism.expert == 1:
+        return 0
+    tokens, layers = (
+        work.blocks * work.block_size // parallelism.sequence,
+        1 if work.gradient_checkpointing else shape.n_layer,
+    )
+    return int((BUSIEST_SHARE - 1) * tokens * layers * work.value_bytes * shape.expert_activations)
 
 
 def largest_useful_micro_batch(shape: Shape, block_size: int, on_gpu: bool) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pipeline.data.loader import Loader
+from pipeline.errors import RunFailed
 from pipeline.model.balancing import even_hash_tables
 from pipeline.model.forward import kernels
 from pipeline.parallel import Engine, EngineSpec, build_engine, distributed
@@ -70,7 +71,11 @@ def build_trainer(
             logger.stage_begins(state.step, spec, tuned.verification, is_first_of_launch=not launch.has_trained)
             recorder = Recorder(recipe.train, device, batches, callbacks, logger, state)
             terms = loss_terms(spec, len(sampler.sources(first_step)), callbacks)
-            yield Trainer(recipe, engine, terms, batches, validator, recorder, checkpointer, callbacks, stopper)
+            try:
+                yield Trainer(recipe, engine, terms, batches, validator, recorder, checkpointer, callbacks, stopper)
+            except RunFailed:  # After any other error the device may be stuck, and closing would wait for it.
+                engine.close()
+                raise
         engine.close()
         distributed.leave_processes()
 

@@ -12,8 +12,19 @@ from pipeline import Callback, UserError
 from pipeline.model import probe, routing
 from pipeline.model.balancing import Balancing
 from pipeline.model.comparison import compare_with_stock
-from pipeline.model.forward import ForwardSettings
-from tests.runs_for_tests import BIASED, EXPERTS, curve, metrics, model_config, poisoned, train_here, write_masked_rows
+from pipeline.model.forward import ForwardSettings, TrainingModel
+from pipeline.model.weights import empty_model, fill, initial_weights
+from tests.runs_for_tests import (
+    BIASED,
+    EXPERTS,
+    batch_of,
+    curve,
+    metrics,
+    model_config,
+    poisoned,
+    train_here,
+    write_masked_rows,
+)
 
 pytestmark = pytest.mark.usefixtures("project")
 CPU = torch.device("cpu")
@@ -144,3 +155,11 @@ def test_a_new_model_that_routes_by_token_id_uses_all_its_experts():
     train_here(f"model={{architecture: deepseek_v4, n_inner: 16, config: {config}}}", "train.steps=1")
     tables = [table for name, table in load_file("run/model/model.safetensors").items() if "tid2eid" in name]
     assert tables and all(table.flatten().bincount().min() >= 2 * 257 // 4 for table in tables)
+
+
+def test_recomputing_a_layer_leaves_no_activations_on_its_router():
+    config = model_config(architecture="mixtral")
+    stock = fill(empty_model(config.to_transformers()), initial_weights(config, 0))
+    model = TrainingModel(stock, config, ForwardSettings(gradient_checkpointing=True)).train()
+    model.predict(batch_of(torch.arange(16)[None])).loss.backward()
+    assert [router.routed for router in model.routers.modules] == [None, None]
