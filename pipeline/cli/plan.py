@@ -24,7 +24,7 @@ def plan(
     launch: Annotated[
         str | None,
         typer.Option(
-            help="A launch file, a DeepSpeed JSON, or a layout such as tp=8,sp=2 or ep=8. By default the fastest that fits."
+            help="A launch file, a DeepSpeed JSON, or a layout such as tp=2,ep=8. By default the fastest that fits."
         ),
     ] = None,
     price: Annotated[float | None, typer.Option(min=0, help="The price of one GPU for one hour.")] = None,

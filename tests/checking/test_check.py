@@ -1,6 +1,7 @@
 """Each of `pipeline check`'s checks, with the fault that it is for. `test_on_slurm.py` runs it with no recipe."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -167,3 +168,24 @@ def test_faults_among_four_processes_are_found_and_their_place_is_named(monkeypa
     assert between.startswith("Slow between nodes: node 2 (host2), down to")
     assert within.startswith("Slow within a node: node 1 (host1), down to")
     assert failed("an_all_reduce_that_corrupts") == {"all-reduce": "It gave wrong sums to process 2 (host1)."}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed only on Linux")
+def test_zero_in_bf16_with_no_launcher_is_compared_with_a_run_that_rounds_its_weights_too():
+    script = "import pytest; from tests.checking.faults import hurry; hurry(pytest.MonkeyPatch()); "
+    script += "from pipeline.cli import main; main()"
+    arguments = (
+        "check",
+        "recipe.yaml",
+        "train.precision=bf16",
+        "model.initializer_range=0.5",
+        "--launch",
+        "zero1",
+        "--json",
+    )
+    environment = os.environ | {"PYTHONPATH": f"{Path(__file__).parents[2]}:{os.environ['PYTHONPATH']}"}
+    checks = json.loads(run_command([sys.executable, "-c", script, *arguments], env=environment).stdout)["checks"]
+    [measured] = (each["measured"] for each in checks if each["name"] == "one process")
+    print(measured)
+    assert measured["loss_error"] < 1e-5

@@ -18,7 +18,7 @@ from pipeline.data import corpus
 from pipeline.recipe.shipped import LAUNCH, shipped
 from pipeline.training.tracker_packages import PACKAGES
 from tests.cluster.private_cluster import write_program
-from tests.runs_for_tests import run_command, train_here
+from tests.runs_for_tests import EXPERTS, run_command, train_here
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -184,7 +184,9 @@ def test_a_run_is_checked_against_its_folder_before_it_queues():
 
 @pytest.mark.parametrize("name", shipped(LAUNCH))
 def test_a_shipped_launch_file_keeps_its_engine(name):
-    original, kept = yaml.safe_load(shipped(LAUNCH)[name].read_text()), kept_launch(draft(launch=name, nodes=2))
+    original = yaml.safe_load(shipped(LAUNCH)[name].read_text())
+    kept = kept_launch(draft(*EXPERTS * (name == "ep"), launch=name, nodes=2))
+    assert kept.get("fsdp_config") == original.get("fsdp_config")
     assert kept["distributed_type"] == original["distributed_type"]
     assert kept.get("deepspeed_config") == original.get("deepspeed_config")
 

@@ -281,6 +281,8 @@ def family(case, random):
 def experts(case, random):
     name, key = random.choice(list(_FAMILIES_WITH_EXPERTS.items()))
     config = {key: 4, "num_experts_per_tok": 2, "router_aux_loss_coef": random.choice([0.0, 0.01])}
+    if random.random() < 0.4:  # one that its biases balance
+        name, config["n_routed_experts"], config["first_k_dense_replace"] = "glm4_moe", config.pop(key), 1
     case.recipe["model"] |= {"architecture": name, "config": config, "n_inner": 16}
 
 

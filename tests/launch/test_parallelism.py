@@ -117,6 +117,7 @@ OBEYED = {
     "fsdp_sharding_strategy": ("HYBRID_SHARD", lambda launch, train: launch.name == "hsdp"),
     "fsdp_reshard_after_forward": (False, lambda launch, train: not launch.reshard_after_forward),
     "fsdp_activation_checkpointing": (True, lambda launch, train: train.gradient_checkpointing),
+    "fsdp_auto_wrap_policy": ("ep=2", lambda launch, train: launch.layout == "ep=2"),
     "parallelism_config_dp_replicate_size": (2, lambda launch, train: launch.shards == 2),
     "parallelism_config_dp_shard_size": (4, lambda launch, train: launch.shards == 4),
     "parallelism_config_sp_size": (2, lambda launch, train: launch.mesh.sizes == (1, 2, 2, 1)),
@@ -139,7 +140,7 @@ NO_CONCERN_OF_THE_RUN = {
     "it matters only with something that is refused": "compute_environment aws_.* (use_)?megatron_lm.* tpu.* vm "
     "env downcast_bf16 command(s|_file) mpirun_hostfile offload_.*_nvme_path parallelism_config_[cs]p_(?!size).*",
     "it tunes what we do in our own way, with the same results": "fp8_.* debug enable_cpu_affinity dynamo_use_.* "
-    "zero3_(init_flag|save_16bit_model) deepspeed_moe_layer_cls_names fsdp_(version|min_num_params|auto_wrap_policy|"
+    "zero3_(init_flag|save_16bit_model) deepspeed_moe_layer_cls_names fsdp_(version|min_num_params|"
     "transformer_layer_cls_to_wrap|(for|back)ward_prefetch|state_dict_type|use_orig_params|cpu_ram_efficient_loading|"
     "sync_module_states)",
 }
@@ -203,3 +204,18 @@ def test_a_mistake_is_reported_once_for_all_processes():
     done = run_command(pipeline_command("train", "recipe.yaml", "optimizer.rl=1", engine="ddp"), check=False)
     assert done.returncode and done.stderr.count("optimizer.rl is not a setting") == 1
     assert "pipeline/recipe" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ("fsdp_config: {fsdp_auto_wrap_policy: ep=3}", "ep=3, which doesn't divide the 4 processes"),
+        ("fsdp_config: {fsdp_auto_wrap_policy: ep8}", "write it as ep=8"),
+        ("fsdp_config: {fsdp_auto_wrap_policy: tp=2}", "write it as ep=8"),
+        ("parallelism_config: {parallelism_config_ep_size: 2}", "`pipeline recipes ep` shows how"),
+    ],
+)
+def test_a_size_of_expert_parallelism_that_cannot_be_obeyed_is_refused(section, message):
+    Path("mine.yaml").write_text(f"distributed_type: FSDP\n{section}")
+    with pytest.raises(UserError, match=message):
+        Parallelism.from_launch_file(Path("mine.yaml"), Processes(0, 4, 4)).check(load_recipe("tiny"))

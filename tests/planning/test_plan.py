@@ -10,7 +10,7 @@ from pipeline import UserError, load_recipe
 from pipeline.cluster.launch_file import copy_for_job
 from pipeline.cluster.plan import command_for, fit_warning, make_plan, ways_to_fit
 from pipeline.cluster.submission import Submission
-from pipeline.launch.parallelism import Parallelism
+from pipeline.launch.parallelism import Parallelism, layout_sizes
 from pipeline.recipe.shipped import LAUNCH
 from pipeline.runtime.processes import Processes
 from pipeline.training.autotune import autotune
@@ -56,12 +56,31 @@ def test_so_are_those_of_a_long_context_whose_activations_eight_processes_share(
     assert whole / 8 < shared < whole / 6
 
 
+QWEN3_235B = (
+    "model={architecture: qwen3_moe, n_layer: 94, n_head: 64, n_kv_head: 4, head_dim: 128, n_embd: 4096, "
+    "n_inner: 1536, vocab_size: 151936, config: {num_experts: 128}}"
+)
+
+
 def test_with_fewer_blocks_than_gpus_a_layout_that_leaves_none_idle_is_chosen():
     recipe = load_recipe("llama-135m", ["model.n_head=8", "model.n_kv_head=2", "train.batch_tokens=8192"])
     plan, unsplit = make_plan(recipe, 8), make_plan(recipe, 8, launch="ddp")
-    assert (plan.chosen.launch, unsplit.chosen.busy) == ("sp=2", 0.5)
-    assert 1.5 < plan.tokens_per_second / unsplit.tokens_per_second < 2
-    assert f"{LAUNCH}/sp.yaml --num_processes 8 --parallelism_config_sp_size=2" in command_for(plan, ["r"])
+    assert (plan.chosen.launch, unsplit.chosen.busy) == ("tp=2", 0.5)
+    assert 1.3 < plan.tokens_per_second / unsplit.tokens_per_second < 2  # so short a step waits for the links
+    assert f"{LAUNCH}/tp.yaml --num_processes 8 --parallelism_config_tp_size=2" in command_for(plan, ["r"])
+
+
+def test_experts_are_split_and_replicated_where_that_fits_or_is_faster():
+    recipe = load_recipe("olmoe-1b-7b", ["stages=[]", "train.steps=10"])
+    assert any(option.launch.startswith("ep=") for option in make_plan(recipe, 8).options)
+    whole, split = (make_plan(recipe.with_train(micro_batch_size=1), 8, launch=name) for name in ("fsdp", "ep=8"))
+    assert split.chosen.sent_bytes < whole.chosen.sent_bytes / 3
+    assert split.chosen.memory.total < whole.chosen.memory.total
+    assert command_for(split, ["r"]).endswith("--nproc_per_node 8 -m pipeline train r --launch ep=8")
+
+    large = ["stages=[]", "train={steps: 10, gradient_checkpointing: true}", "optimizer.name=muon", QWEN3_235B]
+    chosen = make_plan(load_recipe("olmoe-1b-7b", large), 512).chosen
+    assert chosen.fits and {"ep", "replicas"} <= layout_sizes(chosen.launch).keys()
 
 
 def test_a_layout_that_does_not_divide_is_refused_by_plan_submit_and_train_alike(project):

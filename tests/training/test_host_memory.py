@@ -114,7 +114,7 @@ def test_a_model_is_continued_and_exported_a_part_at_a_time(monkeypatch):
 
 def test_a_large_export_is_several_files_and_a_missing_one_is_named(monkeypatch):
     monkeypatch.setattr(exported_weights, "FILE_BYTES", 30_000)
-    train_here(f"model.init_from={publish('glm4_moe')}", *FROZEN)
+    train_here(f"model.init_from={publish('glm4_moe')}", *FROZEN, "model.config.router_bias_update_rate=0")
     ours, theirs = (AutoModelForCausalLM.from_pretrained(name).state_dict() for name in ("run/model", "published"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-20)
     files = sorted(Path("run/model").glob("*.safetensors"))

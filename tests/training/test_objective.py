@@ -26,7 +26,7 @@ def test_a_blocks_router_loss_is_transformers_own_for_that_block_and_layer():
     expected = [sum(load_balancing_loss_func((layer,), 4, 2) for layer in layers) / 2 for layers in by_block]
     routing = TrainingModel(stock, config, ForwardSettings()).predict(batch_of(tokens)).routing
     torch.testing.assert_close(routing.losses(torch.ones_like(tokens, dtype=torch.bool)), torch.stack(expected))
-    assert routing.loads().sum(dim=2).eq(2 * 16).all()
+    assert routing.loads(torch.ones_like(tokens, dtype=torch.bool)).sum(dim=2).eq(2 * 16).all()
 
 
 def test_every_loss_is_the_same_whatever_the_micro_batch():
