@@ -175,17 +175,8 @@ def test_faults_among_four_processes_are_found_and_their_place_is_named(monkeypa
 def test_zero_in_bf16_with_no_launcher_is_compared_with_a_run_that_rounds_its_weights_too():
     script = "import pytest; from tests.checking.faults import hurry; hurry(pytest.MonkeyPatch()); "
     script += "from pipeline.cli import main; main()"
-    arguments = (
-        "check",
-        "recipe.yaml",
-        "train.precision=bf16",
-        "model.initializer_range=0.5",
-        "--launch",
-        "zero1",
-        "--json",
-    )
+    overrides = "train.precision=bf16", "model.initializer_range=0.5"  # large weights, whose rounding matters
+    command = [sys.executable, "-c", script, "check", "recipe.yaml", *overrides, "--launch", "zero1", "--json"]
     environment = os.environ | {"PYTHONPATH": f"{Path(__file__).parents[2]}:{os.environ['PYTHONPATH']}"}
-    checks = json.loads(run_command([sys.executable, "-c", script, *arguments], env=environment).stdout)["checks"]
-    [measured] = (each["measured"] for each in checks if each["name"] == "one process")
-    print(measured)
-    assert measured["loss_error"] < 1e-5
+    report = json.loads(run_command(command, env=environment, check=False).stdout)
+    assert (report["engine"], [each for each in report["checks"] if not each["passed"]]) == ("zero1", [])
