@@ -56,7 +56,7 @@ def measure(
 ) -> Result | str:
     """With steps of `blocks`, or why that couldn't be done."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCH_VARIABLES + _ENGINE_VARIABLES)}
-    environment["OMP_NUM_THREADS"] = str(processes.cores)
+    environment["OMP_NUM_THREADS"] = str(processes.threads)
     if device.type == "cuda":  # given more, it would use them all
         environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     train = recipe.train

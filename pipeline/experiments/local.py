@@ -82,7 +82,7 @@ def _slots(jobs: int | None, runs: int) -> list[_Slot]:
     gpus = _gpus()
     count = min(jobs or len(gpus) or 1, runs)
     # A run that is alone adjusts its own threads to what else the machine is doing.
-    threads = {"PIPELINE_THREADS": str(Processes(count_on_node=count).cores)} if count > 1 else {}
+    threads = {"PIPELINE_THREADS": str(Processes(count_on_node=count).threads)} if count > 1 else {}
     return [
         _Slot(
             {**threads, **os.environ, STARTED_BY: str(os.getpid())}

@@ -46,7 +46,7 @@ def join_processes(parallelism: Parallelism, stall_minutes: float) -> torch.devi
         alone = {} if "MASTER_ADDR" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
         dist.init_process_group(backend, timeout=timeout, **alone)  # type: ignore[arg-type]
     PartialState(cpu=device.type == "cpu")  # Accelerate's view of the group, for its trackers and users' callbacks
-    torch.set_num_threads(processes.cores)
+    torch.set_num_threads(processes.threads)
     if dist.is_initialized() and dist.get_world_size() != processes.count:
         raise UserError(f"The launcher started {processes.count} processes, but torch has {dist.get_world_size()}.")
     return device

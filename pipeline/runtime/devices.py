@@ -28,7 +28,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 def pick_device(cpu: bool = False) -> torch.device:
     """This process's GPU, or else Apple's, or else its share of the cores."""
     processes = Processes.from_launcher()
-    torch.set_num_threads(processes.cores)  # accelerate 1.16 would leave each process one thread
+    torch.set_num_threads(processes.threads)  # accelerate 1.16 would leave each process one thread
     if not cpu and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("true", "1"):
         if torch.cuda.is_available():
             found = torch.cuda.device_count()

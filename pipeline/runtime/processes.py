@@ -17,6 +17,14 @@ def under_launcher() -> bool:
     return any(name in os.environ for name in ("ACCELERATE_DYNAMO_BACKEND", "TORCHELASTIC_RUN_ID", "CROSS_RANK"))
 
 
+def chosen_threads() -> int | None:
+    """The number of torch's threads, if the user has fixed it."""
+    openmp = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # it may have a number for each level
+    if not openmp.isdecimal() or (openmp == "1" and under_launcher()):  # launchers set 1 if the user has set none
+        openmp = "0"
+    return int(os.environ.get("PIPELINE_THREADS") or openmp) or None
+
+
 @dataclass(frozen=True)
 class Processes:
     rank: int = 0
@@ -43,6 +51,11 @@ class Processes:
             return int(chosen)
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return max(1, allowed // self.count_on_node)
+
+    @property
+    def threads(self) -> int:
+        """The most that torch may use in this process."""
+        return chosen_threads() or self.cores
 
     def share(self, items: int) -> slice:
         """This process's part of `items` things. Parts are contiguous and differ in size by at most one."""

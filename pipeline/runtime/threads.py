@@ -10,18 +10,18 @@ import time
 import psutil
 import torch
 
-from pipeline.runtime.processes import Processes
+from pipeline.runtime.processes import Processes, chosen_threads
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 _ENOUGH_OF_A_CORE = 0.6
 
 
 class Threads:
-    """Call `adapt` often, from the thread that computes. `PIPELINE_THREADS` fixes the number instead."""
+    """Call `adapt` often, from the thread that computes. It leaves alone a number that the user has fixed."""
 
     def __init__(self, device: torch.device) -> None:
         self._processes = Processes.from_launcher()
-        self._adapts = device.type == "cpu" and self._processes.cores > 1 and "PIPELINE_THREADS" not in os.environ
+        self._adapts = device.type == "cpu" and self._processes.cores > 1 and not chosen_threads()
         self._last = self._look()
 
     def adapt(self) -> None:

@@ -32,7 +32,7 @@ def measured_speed(recipe: Recipe, config: ModelConfig, gpus: int, card: Gpu | N
             f"--measure runs on this machine's {device_name(device)}, which is not the {card.name} planned."
         )
     if not card:
-        torch.set_num_threads(Processes(count_on_node=gpus).cores)
+        torch.set_num_threads(Processes(count_on_node=gpus).threads)
     own_blocks, block_size = -(-recipe.batch_blocks // gpus), recipe.data.block_size
     say(f"Timing {_STEPS} steps on this machine's {device_name(device)}")
     alone = recipe.with_train(batch_tokens=own_blocks * block_size)

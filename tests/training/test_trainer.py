@@ -9,6 +9,7 @@ import torch
 from pipeline import RunFailed
 from pipeline.model.weights import checksum
 from pipeline.runtime import threads
+from pipeline.runtime.devices import pick_device
 from pipeline.runtime.processes import Processes
 from pipeline.training import run_ahead, trainer
 from pipeline.training.logger import Logger
@@ -89,6 +90,7 @@ def test_speed_is_by_the_wall_clock(monkeypatch):
 def test_threads_follow_the_cores_that_are_free(cores, on_node, used, idle, expected, monkeypatch):
     chosen, looks = [], iter([(-1.0, 0.0, 0.0), (0.0, used, idle)])
     monkeypatch.delenv("PIPELINE_THREADS")
+    monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(on_node))
     monkeypatch.setattr(Processes, "cores", cores)
     monkeypatch.setattr(threads.Threads, "_look", lambda self: next(looks))
@@ -106,3 +108,23 @@ def test_the_weights_checksum_sees_permutations_and_sign_flips(edit):
     first, second = torch.randn(2, 64, 128, generator=torch.Generator().manual_seed(0))
     assert checksum([first, second]) == checksum([first.clone(), second.clone()])
     assert checksum([first, second]) not in (checksum([edit(first), second]), checksum([second, first]))
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, 6),
+        ({"OMP_NUM_THREADS": "1"}, 1),
+        ({"OMP_NUM_THREADS": "3,2"}, 3),
+        ({"OMP_NUM_THREADS": "1", "TORCHELASTIC_RUN_ID": "job"}, 6),
+        ({"OMP_NUM_THREADS": "3", "TORCHELASTIC_RUN_ID": "job"}, 3),
+        ({"OMP_NUM_THREADS": "3", "PIPELINE_THREADS": "2"}, 2),
+    ],
+)
+def test_a_users_number_of_threads_is_obeyed_and_a_launchers_is_not(variables, expected, monkeypatch):
+    chosen = []
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(6), raising=False)
+    monkeypatch.setattr("os.environ", variables | {"ACCELERATE_USE_CPU": "true"})
+    monkeypatch.setattr("torch.set_num_threads", chosen.append)
+    pick_device()
+    assert chosen == [expected]
