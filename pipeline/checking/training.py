@@ -12,7 +12,7 @@ import xxhash
 from pipeline.checking.nodes import Nodes, gather
 from pipeline.checking.results import Check
 from pipeline.checking.trial import TrainingTrial, steps
-from pipeline.errors import describe_error
+from pipeline.errors import RunFailed, describe_error
 from pipeline.launch.parallelism import Parallelism
 from pipeline.model.comparison import describe
 from pipeline.model.introspection import layers
@@ -45,6 +45,8 @@ def check_gradients(spec: EngineSpec, nodes: Nodes, flops_per_second: float) -> 
         agrees, found = comparison.agrees, str(comparison)
         if math.isfinite(comparison.loss_error + comparison.gradient_error):
             measured = {"loss_error": comparison.loss_error, "gradient_error": comparison.gradient_error}
+    except RunFailed:
+        raise
     except Exception as error:  # a compiler or a kernel may raise anything
         agrees, found = False, describe_error(error)
     release_memory()

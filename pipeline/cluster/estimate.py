@@ -102,7 +102,7 @@ def estimate(recipe: Recipe, config: ModelConfig, steps: int, allocation: Alloca
     assumptions += [speed.basis, "Time counts training and validation, but not tokenizing, compiling or queueing."]
     if card and gpus > 1:
         sent = size(int(chosen.sent_bytes * speed.tokens_per_second / recipe.train.batch_tokens))
-        assumptions.append(f"The links keep up: at that speed each GPU sends {sent} a second under {chosen.launch}.")
+        assumptions.append(f"At that speed each GPU sends {sent} a second under {chosen.launch}.")
     if card:
         assumptions.append(f"A launch fits if it leaves {GPU_HEADROOM:.0%} of the GPU free.")
     return Plan(

@@ -9,8 +9,9 @@ from transformers import AutoConfig, AutoTokenizer
 
 from pipeline.errors import UserError, describe_error
 from pipeline.importing.flags import Flags
+from pipeline.model.balancing import BIAS_RATE, LOSS_WEIGHT
 from pipeline.model.config import ModelConfig, build_config
-from pipeline.model.families import find_family
+from pipeline.model.families import EXPERTS_PER_TOKEN, find_family
 from pipeline.recipe import ModelSettings
 from pipeline.recipe.validation_errors import explain
 
@@ -44,6 +45,11 @@ def import_model(flags: Flags, notes: list[str]) -> ImportedModel:
         else _new_config(model_type, flags.text("config_overrides"))
     )
     block_size = _block_size(flags, config, tokenizer)
+    if any(getattr(config, name, None) for name in EXPERTS_PER_TOKEN):
+        notes.append(
+            "We keep experts balanced, where run_clm moves no router's bias, and adds their loss only with "
+            f"output_router_logits. To do without, set {LOSS_WEIGHT} and {BIAS_RATE} to 0 in model.config."
+        )
 
     if weights:
         has_own_tokenizer = tokenizer_name not in (None, weights)

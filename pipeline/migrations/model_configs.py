@@ -1,7 +1,12 @@
 """What the recipes and configs of earlier releases' runs may say about the model, and today's can't."""
 
+import json
 from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+from pipeline.migrations.corpora import other_records_of_sweep
 
 BALANCED = "clm_pipeline_balanced"
 """Every new run of a mixture of experts has this field in its config."""
@@ -14,6 +19,16 @@ def balances_as_released(config: Any) -> bool:
     scores for logits.
     """
     return not getattr(config, BALANCED, False)
+
+
+def sweep_balances_as_released(run_dir: Path) -> bool:
+    """Whether another run of the same sweep or ladder is such a mixture of experts."""
+    for record in other_records_of_sweep(run_dir):
+        with suppress(OSError, ValueError), record.with_name("metrics.jsonl").open("rb") as metrics:
+            config = json.loads((record.parent / "setup" / "config.json").read_bytes())
+            if b'"expert_load"' in metrics.readline() and not config.get(BALANCED):
+                return True
+    return False
 
 
 def names_architecture_subclass(architecture: str, model_type: str | None, stock_types: Collection[str]) -> bool:

@@ -15,7 +15,8 @@ from pipeline.migrations.model_configs import BALANCED, balances_as_released
 from pipeline.model.introspection import experts_per_token, routers
 
 LOSS_WEIGHT, BIAS_RATE = "router_aux_loss_coef", "router_bias_update_rate"
-JETMOE_LOSS_WEIGHT = "aux_loss_coef"
+_JETMOES_LOSS_WEIGHT = "aux_loss_coef"
+KEYS = {LOSS_WEIGHT, BIAS_RATE, _JETMOES_LOSS_WEIGHT}
 _BIASES = ("e_score_correction_bias", "expert_bias")
 _HASH_TABLE = "tid2eid"
 _DEFAULT_BIAS_RATE = 0.001  # DeepSeek-V3's
@@ -39,9 +40,25 @@ class Balancing:
 def balancing_of(model: Any) -> Balancing:
     if not routers(model):
         return Balancing()
-    has_biases = bool(balancing_biases(model)) and not balances_as_released(model.config)
-    rate = getattr(model.config, BIAS_RATE, None) if has_biases else None
-    return Balancing(getattr(model.config, LOSS_WEIGHT, None) or 0.0, rate or 0.0)
+    is_as_released = balances_as_released(model.config)
+    weight_key = LOSS_WEIGHT if is_as_released else _loss_weight_key(model.config)
+    rate = getattr(model.config, BIAS_RATE, None) if balancing_biases(model) and not is_as_released else None
+    return Balancing(getattr(model.config, weight_key, None) or 0.0, rate or 0.0)
+
+
+def why_unused(model: Any, key: str) -> str:
+    """Of one of `KEYS`, which is not 0 and has changed nothing."""
+    if not routers(model):
+        return "the model has no experts"
+    if balances_as_released(model.config):
+        return "this run keeps the balancing of the earlier release that began it"
+    if key == BIAS_RATE:
+        return "its routers have no bias to update"
+    return f"this family's router loss has its weight in {_loss_weight_key(model.config)}"
+
+
+def _loss_weight_key(config: Any) -> str:
+    return _JETMOES_LOSS_WEIGHT if hasattr(type(config), _JETMOES_LOSS_WEIGHT) else LOSS_WEIGHT
 
 
 def values_for_new_run(model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,9 +68,7 @@ def values_for_new_run(model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     if balancing_biases(model):
         defaults = {BIAS_RATE: _DEFAULT_BIAS_RATE}
     else:
-        defaults = {LOSS_WEIGHT: _DEFAULT_LOSS_WEIGHT / experts_per_token(model.config)}
-    if JETMOE_LOSS_WEIGHT in given:
-        defaults[LOSS_WEIGHT] = given[JETMOE_LOSS_WEIGHT]
+        defaults = {_loss_weight_key(model.config): _DEFAULT_LOSS_WEIGHT / experts_per_token(model.config)}
     return {name: value for name, value in defaults.items() if given.get(name) is None} | {BALANCED: True}
 
 

@@ -168,13 +168,13 @@ def build_config(
     start_id: int,
     inherited: Mapping[str, Any] | None = None,
     is_from_run: bool = False,
-    is_stage: bool = False,
+    keeps_balancing: bool = False,
 ) -> ModelConfig:
     """`vocab_size` and `start_id` are the tokenizer's. `inherited` is the config of the weights to go on from.
 
     With `is_from_run` it is the config that a run stored. That has `model.config` in it already, as the release that
-    began the run understood it, so those keys are neither checked nor applied again. With `is_stage` it is the
-    config of the stage before, whose way of balancing experts carries on.
+    began the run understood it, so those keys are neither checked nor applied again. With `keeps_balancing`, as
+    in a later stage, today's defaults for balancing experts are not added.
     """
     base = inherited or (_published(settings.config_from) if settings.config_from else {})
     family = _family(settings, base, is_from_run)
@@ -202,7 +202,7 @@ def build_config(
         raise UserError(f"model.vocab_size is {rows}, but the tokenizer has {vocab_size} tokens. Leave it out.")
     if not is_from_run and rotary.sets_of_type(config.rotary_settings[0], "dynamic", "longrope"):
         config = config.with_values(**{BY_DOCUMENT: True})
-    balancing = {} if is_from_run or is_stage else values_for_new_run(config.meta_model, config.values)
+    balancing = {} if is_from_run or keeps_balancing else values_for_new_run(config.meta_model, config.values)
     return config.with_values(**balancing) if balancing else config
 
 

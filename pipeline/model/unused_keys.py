@@ -14,8 +14,7 @@ from typing import Any
 import torch
 
 from pipeline.errors import UserError
-from pipeline.model import rotary
-from pipeline.model.balancing import BIAS_RATE, LOSS_WEIGHT
+from pipeline.model import balancing, rotary
 from pipeline.model.config import ModelConfig
 from pipeline.model.families import WINDOWS
 from pipeline.model.introspection import routers
@@ -88,10 +87,9 @@ def _why_unused(config: ModelConfig, without: ModelConfig, path: KeyPath, value:
     if changed <= _WINDOW_FIELDS:
         has_effect = _differ(config, without) or _differ(config, config.with_windows(2, if_within=range(3, 2**62)))
         return None if has_effect else f"no layer of this {family} attends within a window"
-    if changed & {LOSS_WEIGHT, BIAS_RATE}:
-        if config.balancing != without.balancing:
-            return None
-        return "its routers have no bias to update" if routers(config.meta_model) else "the model has no experts"
+    if field in balancing.KEYS:
+        is_obeyed = config.balancing != without.balancing or (value == 0 and routers(config.meta_model))
+        return None if is_obeyed else balancing.why_unused(config.meta_model, field)
     if changed & (_fields_read(config, has_weights) | _fields_read(without, has_weights)):
         return None
     return f"transformers' {family} never reads it{' once it has weights' if has_weights else ''}"

@@ -7,7 +7,7 @@ written once, here, in terms of those, which is why a checkpoint belongs to no e
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -23,6 +23,7 @@ from pipeline.model.config import ModelConfig
 from pipeline.model.forward import ForwardSettings, TrainingModel
 from pipeline.model.weights import Weights, empty_model, fill, persistent_buffers
 from pipeline.optimizers.optimizer import Optimizer
+from pipeline.parallel.failures import unless_others_are_left_waiting
 from pipeline.parallel.meshes import split_for
 from pipeline.recipe import OptimizerSettings
 from pipeline.runs.checkpoints.extra_state import unpack
@@ -47,9 +48,13 @@ class EngineSpec:
     accumulation_steps: int
 
     def compare_with_stock(self, rows: int, block_size: int) -> StockComparison:
-        """Of the model as this launch splits it. Every process must call this together."""
+        """Of the model as this launch splits it. Every process must call this together.
+
+        It raises `RunFailed` if this process failed and the others are left waiting for it. Nothing can follow that.
+        """
         split = split_for(self.parallelism.mesh, self.device)
-        return compare_with_stock(self.config, self.forward, rows, block_size, self.device, split)
+        with unless_others_are_left_waiting() if self.parallelism.mesh.splits_model else nullcontext():
+            return compare_with_stock(self.config, self.forward, rows, block_size, self.device, split)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,9 @@ _GPU_PROCESS_BYTES = 6_000_000_000
 _NODE_BYTES = 2_000_000_000
 # Two workers that tokenize peak at 0.93 GB, together with the process that they work for.
 _TOKENIZING_BYTES_PER_CORE = 1_000_000_000
-_EXPORT_SHARD_BYTES = 5_000_000_000
+_COPIES = 3
+# For probing the weights of `model.init_from`, whose shape may not be known yet.
+_PROBING_BYTES = 5_000_000_000
 # DeepSpeed's fp32 weights and AdamW's two averages, and the gradients both as they arrive and as the update reads them.
 _OFFLOADED_BYTES_PER_PARAMETER = 20
 # A job that passes its limit is killed. On a CPU, what the heap keeps can double the plan of a step's memory.
@@ -24,9 +26,8 @@ def host_memory_bytes(recipe: Recipe, shape: Shape, parallelism: Parallelism, on
     processes = parallelism.processes
     # Each process copies an equal share of a checkpoint, and keeps the copy for the next save.
     saving = checkpoint_bytes(recipe, shape) // processes.count
-    # Weights are loaded a tensor at a time, and exported a file at a time.
-    largest_tensor = _FP32 * max(shape.largest_matrix, shape.embedding_parameters)
-    streaming = max(largest_tensor, min(_EXPORT_SHARD_BYTES, _FP32 * shape.parameters))
+    # Weights are loaded a tensor at a time, and exported a layer at a time. Converting one makes copies of it.
+    streaming = _COPIES * _FP32 * max(shape.layer_parameters, shape.embedding_parameters)
     if not on_gpu:
         training = _CPU_HEAP * option_for(recipe, shape, parallelism, None).memory.total
     elif parallelism.offload_optimizer:
@@ -38,5 +39,5 @@ def host_memory_bytes(recipe: Recipe, shape: Shape, parallelism: Parallelism, on
 
 def tokenizing_bytes(recipe: Recipe, cores: int) -> int:
     """On a node that prepares data with this many cores."""
-    loading = _EXPORT_SHARD_BYTES if recipe.model.init_from else 0
+    loading = _PROBING_BYTES if recipe.model.init_from else 0
     return _NODE_BYTES + loading + cores * _TOKENIZING_BYTES_PER_CORE

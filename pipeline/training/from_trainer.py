@@ -8,6 +8,7 @@ from functools import partial
 
 from torch import Tensor
 
+from pipeline.migrations.model_configs import BALANCED
 from pipeline.model.config import ModelConfig
 from pipeline.model.weights import Weights, parameter_shapes
 from pipeline.optimizers.trainer_state import TrainerAdamState
@@ -27,16 +28,21 @@ def check_trainer_checkpoint(recipe: Recipe, config: ModelConfig) -> None:
     values = config_on_disk(recipe.model) or {}
     saved = ModelConfig(config.family, {key: value for key, value in values.items() if key != "model_type"})
     checkpoint = TrainerCheckpoint.find(str(recipe.train.branch_from))
-    if parameter_shapes(saved) != parameter_shapes(config):
+    if parameter_shapes(_as_in_trainer(saved)) != parameter_shapes(_as_in_trainer(config)):
         raise checkpoint.refusal("has no optimizer state for the tokens or positions that this recipe adds")
-    TrainerAdamState(checkpoint, config.meta_model)
+    TrainerAdamState(checkpoint, _as_in_trainer(config).meta_model)
+
+
+def _as_in_trainer(config: ModelConfig) -> ModelConfig:
+    """Where a family makes its routers' biases parameters, they have places in Trainer's optimizer."""
+    return config.with_values(**{BALANCED: False}) if config.values.get(BALANCED) else config
 
 
 class TrainerStart:
     def __init__(self, recipe: Recipe, config: ModelConfig) -> None:
         self._recipe, self._config = recipe, config
         self._checkpoint = TrainerCheckpoint.find(str(recipe.train.branch_from))
-        self._adam = TrainerAdamState(self._checkpoint, config.meta_model)
+        self._adam = TrainerAdamState(self._checkpoint, _as_in_trainer(config).meta_model)
 
     def weights(self, of_its_model: Weights) -> Weights:
         def most_exact(name: str) -> Tensor:
@@ -77,7 +83,7 @@ class TrainerStart:
         theirs = {"betas": tuple(map(float, groups[0]["betas"])), "eps": groups[0]["eps"]}
         theirs["weight_decay"] = max(group["weight_decay"] for group in groups)
         if decayed:
-            roles = [self._config.roles[name] for name in decayed]
+            roles = [role for name, role in self._config.roles.items() if name in decayed]
             if any(role.decays(ours.decay) != (name in decayed) for name, role in self._config.roles.items()):
                 theirs["decay"] = [kind for kind in _DECAY_GROUPS if any(role.decays([kind]) for role in roles)]
         for key, value in theirs.items():

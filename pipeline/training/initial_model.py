@@ -6,6 +6,7 @@ Continuing a model for no steps gives that model back.
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,10 +14,12 @@ from transformers import GenerationConfig
 
 from pipeline.data.permutation import stable_seed
 from pipeline.errors import UserError
-from pipeline.model.balancing import balancing_biases
+from pipeline.migrations.model_configs import sweep_balances_as_released
+from pipeline.model.balancing import BIAS_RATE, LOSS_WEIGHT, balancing_biases, even_hash_tables
 from pipeline.model.config import ModelConfig, build_config
 from pipeline.model.end_tokens import as_ids, document_end_id
 from pipeline.model.families import STOCK_TYPES, find_family
+from pipeline.model.introspection import routers
 from pipeline.model.loading import has_bare_weights, open_pretrained, published_config
 from pipeline.model.local_attention import with_local_attention
 from pipeline.model.location import (
@@ -106,6 +109,8 @@ def read_inherited(recipe: Recipe, earlier: RunFolder | None) -> Inherited | Non
         say(f"note: only the language model of {name} is trained and exported, without its {' or its '.join(parts)}.")
     config = {key: value for key, value in model.config.to_dict().items() if key not in _OF_ITS_FILES}
     _check_tokenizer(recipe, name, config)
+    if recipe.train.branch_from and routers(model):  # It is Trainer's, which adds no balancing of its own.
+        config = ({BIAS_RATE: 0.0} if balancing_biases(model) else {LOSS_WEIGHT: 0.0}) | config
     if recipe.data.chat_template or recipe.data.has_fim:  # whose few special tokens need no model.grow
         config["vocab_size"] = max(config["vocab_size"], recipe_tokenizer(recipe).vocab_size)
     return Inherited(config, model.generation_config)
@@ -129,7 +134,9 @@ def recipe_tokenizer(recipe: Recipe) -> Tokenizer:
 def model_config(recipe: Recipe, tokenizer: Tokenizer, inherited: Inherited | None) -> ModelConfig:
     block_size, given = recipe.data.block_size, inherited.config if inherited else None
     is_from_run = inherited is not None and inherited.is_from_run
-    config = build_config(recipe.model, block_size, tokenizer.vocab_size, tokenizer.start_id, given, is_from_run)
+    keeps_balancing = sweep_balances_as_released(Path(recipe.run_dir))  # Its runs are compared, so they must be alike.
+    sizes = block_size, tokenizer.vocab_size, tokenizer.start_id
+    config = build_config(recipe.model, *sizes, given, is_from_run, keeps_balancing)
     before = trained_context(_as_inherited(config, inherited).to_transformers()) if inherited else None
     config = config.with_values(**{TRAINED_CONTEXT: max(block_size, before or 0)})
     if config.family.model_type not in STOCK_TYPES and ":" in (recipe.model.architecture or ""):
@@ -165,7 +172,8 @@ def _as_inherited(config: ModelConfig, inherited: Inherited) -> ModelConfig:
 def initial_state(recipe: Recipe, config: ModelConfig, tokenizer: Tokenizer) -> InitialState:
     if (name := recipe.model.init_from) is None:
         weights = scaled_weights(initial_weights(config, recipe.seed), config, recipe.optimizer.base_width)
-        return InitialState(with_local_attention(weights, config) if recipe.model.init == "local" else weights, {})
+        weights = with_local_attention(weights, config) if recipe.model.init == "local" else weights
+        return InitialState(weights, even_hash_tables(config.meta_model))
     pretrained = open_pretrained(recipe.model, probe=False)
     own, rows = _own_tokenizer(recipe, name), pretrained.get_input_embeddings().weight.shape[0]
     # New tokens may fall among an embedding's spare rows, which nothing has trained.

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 from pipeline.data.loader import Loader
 from pipeline.errors import RunFailed
-from pipeline.model.balancing import even_hash_tables
 from pipeline.model.forward import kernels
 from pipeline.parallel import Engine, EngineSpec, build_engine, distributed
 from pipeline.recipe import Recipe
@@ -101,7 +100,7 @@ def _engine(
     initial.check_agreement()
     if from_trainer:
         from_trainer.load_optimizer(engine)
-    engine.load_buffers({**even_hash_tables(spec.config.meta_model), **initial.buffers})
+    engine.load_buffers(initial.buffers)
     return engine
 
 

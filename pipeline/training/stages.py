@@ -107,7 +107,7 @@ def _next_config(recipe: Recipe, before: ModelConfig, changes: Mapping[str, Any]
     def build(keys: Mapping[str, Any]) -> ModelConfig:
         only_these = dict.fromkeys(["architecture", *CONFIG_KEYS]) | {"config": keys, "grow": True}
         settings = recipe.model.model_copy(update=only_these)
-        return build_config(settings, context, before.shape.vocab_size, 0, inherited, is_stage=True)
+        return build_config(settings, context, before.shape.vocab_size, 0, inherited, keeps_balancing=True)
 
     try:
         config = build(changes)

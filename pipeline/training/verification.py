@@ -38,6 +38,8 @@ def verified(recipe: Recipe, wanted: EngineSpec) -> tuple[EngineSpec, Verificati
             if all_can_compute:
                 comparison = spec.compare_with_stock(spec.micro_batch_size, spec.block_size)
                 problem = None if comparison.agrees else str(comparison)
+        except RunFailed:
+            raise
         except Exception as error:  # a compiler or a kernel may raise anything
             problem = describe_error(error)
         release_memory()

@@ -83,6 +83,8 @@ def train_with_trainer(kind, output_dir, schedule="constant"):
     torch.manual_seed(0)
     own = {
         "gpt2": dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0),
+        "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16, "router_aux_loss_coef": 0.0}
+        | {"num_key_value_heads": 1},
         "qwen2_moe": {"num_experts": 2, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0, "qkv_bias": False}
         | {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, "num_key_value_heads": 1},
     }

@@ -42,7 +42,7 @@ def no_fault(patch):
 
 _CHECKS = gradients_of_one_process_only, gradients_that_are_not_sent_back, no_fault
 CHECKS = {each.__name__: each for each in _CHECKS}
-MISPLACED = "misplaced"
+MISPLACED, FAILING_ALONE = "misplaced", "failing_alone"
 
 
 def _work(rank, port, jobs):
@@ -70,6 +70,11 @@ def _work(rank, port, jobs):
                 patch.setattr(Mesh, "along_experts", property(lambda mesh: Processes(1 - mesh.rank % 2, 2)))
                 with pytest.raises(RunFailed, match="No way to compute this model"):
                     train_here(*(word for word in job if word != MISPLACED))
+            elif FAILING_ALONE in job:
+                patch.setattr("pipeline.parallel.failures._SECONDS_FOR_THE_OTHERS", 0.5)
+                if rank == 1:
+                    patch.setattr("pipeline.parallel.base.compare_with_stock", lambda *_: 1 / 0)
+                train_here(*(word for word in job if word != FAILING_ALONE))
             else:
                 train_here(*job)
         barrier()

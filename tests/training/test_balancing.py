@@ -1,6 +1,7 @@
 """Keeping experts balanced, by biases or by a loss."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from pipeline.model import probe, routing
 from pipeline.model.balancing import Balancing
 from pipeline.model.comparison import compare_with_stock
 from pipeline.model.forward import ForwardSettings, TrainingModel
+from pipeline.model.unused_keys import unused_keys
 from pipeline.model.weights import empty_model, fill, initial_weights
 from tests.runs_for_tests import (
     BIASED,
@@ -155,6 +157,38 @@ def test_a_new_model_that_routes_by_token_id_uses_all_its_experts():
     train_here(f"model={{architecture: deepseek_v4, n_inner: 16, config: {config}}}", "train.steps=1")
     tables = [table for name, table in load_file("run/model/model.safetensors").items() if "tid2eid" in name]
     assert tables and all(table.flatten().bincount().min() >= 2 * 257 // 4 for table in tables)
+
+    stock = AutoModelForCausalLM.from_pretrained("run/model")  # as an earlier release would have trained it
+    for name, table in stock.named_buffers():
+        table *= "tid2eid" not in name
+    stock.save_pretrained("run/model")
+    train_here("model.init_from=run/model", "run_dir=continued", "train.steps=1")
+    assert not any(
+        table.any() for name, table in load_file("continued/model/model.safetensors").items() if "tid2" in name
+    )
+
+
+def test_new_runs_in_a_sweep_that_an_earlier_release_began_balance_as_its_others_do():
+    shutil.copytree(Path(__file__).parents[1] / "formats/3-afmoe/run", "old/runs/seed=0")
+    for sweep in ("old", "new"):
+        train_here(*BIASED, f"run_dir={sweep}/runs/seed=1", "train.steps=1")
+    assert not biases("old/runs/seed=1").any() and biases("new/runs/seed=1").any()
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "expected"),
+    [
+        ("glm4_moe", ROUTED | {"router_aux_loss_coef": 0}, []),
+        ("jetmoe", {"aux_loss_coef": 0.5}, []),
+        ("jetmoe", {"router_aux_loss_coef": 0.5}, ["this family's router loss has its weight in aux_loss_coef"]),
+        ("llama", {"router_aux_loss_coef": 0}, ["the model has no experts"]),
+    ],
+)
+def test_a_key_of_balancing_takes_effect_or_says_why_not(family, config, expected):
+    fixed = {key: value for key, value in config.items() if key in ROUTED}
+    keys = {key: value for key, value in config.items() if key not in ROUTED}
+    unused = unused_keys(keys, lambda own: model_config(architecture=family, config=fixed | own), has_weights=False)
+    assert list(unused.values()) == expected
 
 
 def test_recomputing_a_layer_leaves_no_activations_on_its_router():

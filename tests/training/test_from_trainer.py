@@ -31,7 +31,7 @@ AS_TRAINER = (
 def outputs(tmp_path_factory):
     """Trainer's output_dir for each family, with checkpoints 2 and 3."""
     folder = tmp_path_factory.mktemp("trainer")
-    for kind in ("gpt2", "qwen2_moe"):
+    for kind in ("gpt2", "qwen2_moe", "ernie4_5_moe"):
         train_with_trainer(kind, folder / kind)
     return folder
 
@@ -48,7 +48,7 @@ def assert_same_weights(ours, theirs):
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "qwen2_moe"])
+@pytest.mark.parametrize("kind", ["gpt2", "qwen2_moe", "ernie4_5_moe"])
 def test_the_next_update_is_trainers(kind, outputs, capsys):
     result = train_here(f"train.branch_from={outputs / kind}/checkpoint-2", *AS_TRAINER)
     assert_same_weights("run/model", outputs / kind / "checkpoint-3")

@@ -42,7 +42,7 @@ from tests.runs_for_tests import (
     train_here,
     write_masked_rows,
 )
-from tests.training.split_runs import MISPLACED
+from tests.training.split_runs import FAILING_ALONE, MISPLACED
 
 TP, SP, BOTH = "tp=2", "sp=2", "tp=2,sp=2"
 CALLBACK = """
@@ -61,9 +61,9 @@ class Watch(Callback):
 """
 
 
-def in_four_processes(*jobs):
+def in_four_processes(*jobs, check=True):
     environment = os.environ | {"PYTHONPATH": f"{Path(__file__).parents[2]}:{os.environ['PYTHONPATH']}"}
-    run_command([sys.executable, "-m", "tests.training.split_runs", json.dumps(jobs)], env=environment)
+    return run_command([sys.executable, "-m", "tests.training.split_runs", json.dumps(jobs)], check, env=environment)
 
 
 @pytest.mark.slow
@@ -133,11 +133,13 @@ def test_every_layout_trains_saves_and_resumes_as_one_process_does(project, monk
 
 
 @pytest.mark.slow
-def test_check_passes_a_sound_layout_and_finds_a_fault_in_either_kind(project):
+def test_check_passes_a_sound_layout_and_finds_faults_and_a_process_that_fails_alone_ends_the_launch(project):
     recipe = Path("recipe.yaml")
     recipe.write_text(recipe.read_text().replace("n_head: 2", "n_head: 4"))
     faults = {"gradients_of_one_process_only": TP, "gradients_that_are_not_sent_back": SP}
-    in_four_processes((BOTH, "no_fault"), *((layout, name) for name, layout in faults.items()))
+    checks = (BOTH, "no_fault"), *((layout, name) for name, layout in faults.items())
+    ended = in_four_processes(*checks, ("ep=2", [*EXPERTS, FAILING_ALONE]), check=False)
+    assert "Process 1 failed, and others are waiting for it: ZeroDivisionError" in ended.stderr
     for name in ("no_fault", *faults):
         found = json.loads(Path(f"{name}.json").read_text())
         failed = {check for check in ("one process", "same weights", "save and resume") if not found[check]["passed"]}
