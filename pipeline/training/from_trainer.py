@@ -3,11 +3,13 @@
 import json
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
+from pipeline.errors import UserError
 from pipeline.migrations.model_configs import BALANCED
 from pipeline.model.config import ModelConfig
 from pipeline.model.weights import Weights, parameter_shapes
@@ -30,19 +32,26 @@ def check_trainer_checkpoint(recipe: Recipe, config: ModelConfig) -> None:
     checkpoint = TrainerCheckpoint.find(str(recipe.train.branch_from))
     if parameter_shapes(_as_in_trainer(saved)) != parameter_shapes(_as_in_trainer(config)):
         raise checkpoint.refusal("has no optimizer state for the tokens or positions that this recipe adds")
-    TrainerAdamState(checkpoint, _as_in_trainer(config).meta_model)
+    _adam_state(checkpoint, config)
 
 
 def _as_in_trainer(config: ModelConfig) -> ModelConfig:
-    """Where a family makes its routers' biases parameters, they have places in Trainer's optimizer."""
+    """With routers' biases as parameters, in the families that make them so."""
     return config.with_values(**{BALANCED: False}) if config.values.get(BALANCED) else config
+
+
+def _adam_state(checkpoint: TrainerCheckpoint, config: ModelConfig) -> TrainerAdamState:
+    """A new model has such biases frozen. `from_pretrained` thaws them, which gives them places in the optimizer."""
+    with suppress(UserError):
+        return TrainerAdamState(checkpoint, config.meta_model)
+    return TrainerAdamState(checkpoint, _as_in_trainer(config).meta_model)
 
 
 class TrainerStart:
     def __init__(self, recipe: Recipe, config: ModelConfig) -> None:
         self._recipe, self._config = recipe, config
         self._checkpoint = TrainerCheckpoint.find(str(recipe.train.branch_from))
-        self._adam = TrainerAdamState(self._checkpoint, _as_in_trainer(config).meta_model)
+        self._adam = _adam_state(self._checkpoint, config)
 
     def weights(self, of_its_model: Weights) -> Weights:
         def most_exact(name: str) -> Tensor:
