@@ -6,6 +6,7 @@ change them as it changes any other key.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
@@ -86,9 +87,9 @@ def balancing_biases(model: nn.Module) -> dict[int, str]:
 
 def keep_biases_as_buffers(model: Any) -> None:
     """A few families make them frozen parameters, which engines would shard and round. A model's file is the same."""
-    for name in () if balances_as_released(model.config) else balancing_biases(model).values():
-        path, _, leaf = name.rpartition(".")
-        holder = model.get_submodule(path)
+    if balances_as_released(model.config):
+        return
+    for holder, leaf in product(model.modules(), _BIASES):
         if (parameter := holder._parameters.pop(leaf, None)) is not None:
             shape = getattr(parameter, "ds_shape", parameter.shape)  # ZeRO-3 leaves a parameter empty
             holder.register_buffer(leaf, torch.zeros(shape, dtype=torch.float32))

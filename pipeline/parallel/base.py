@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from transformers import PreTrainedModel
 
+from pipeline.errors import RunFailed, UserError
 from pipeline.launch.parallelism import Parallelism
 from pipeline.migrations.checkpoints import adam_step_count
 from pipeline.model.comparison import StockComparison, compare_with_stock
@@ -148,6 +149,15 @@ class Engine(ABC):
 
     def close(self) -> None:  # noqa: B027
         """After its last use, so that its memory is freed with the last reference to it."""
+
+    @contextmanager
+    def closed_on_our_errors(self) -> Iterator[None]:
+        """After any other error the device may be stuck, and closing would wait for it."""
+        try:
+            yield
+        except (UserError, RunFailed):
+            self.close()
+            raise
 
     def shards_to_save(self) -> list[ShardToSave]:
         """What this process holds, or an equal share of it if others hold the same."""

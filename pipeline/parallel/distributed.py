@@ -5,7 +5,6 @@ import gc
 import json
 import os
 import secrets
-import sys
 import time
 from collections.abc import Mapping
 from datetime import timedelta
@@ -63,13 +62,17 @@ def leave_processes() -> None:
 def end_process_groups() -> None:
     """A gloo thread that frees a tensor needs the GIL, and aborts the process if Python has begun to shut down.
 
-    A group's threads end only with the last reference to it, so all that have one must let go.
+    A group's threads end only with the last reference to it. DeepSpeed leaves some in its modules, and in cycles that
+    pass through autograd and so are never collected. This runs at exit, and takes them from whatever still has them.
     """
+    groups = list(distributed_c10d._world.pg_map)
     if dist.is_initialized():
         dist.destroy_process_group()
     release_meshes()
-    if zero := sys.modules.get("pipeline.parallel.zero"):
-        zero.release_groups()
+    for holder in gc.get_referrers(*groups) if groups else ():
+        attributes = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+        for name in [name for name, value in attributes.items() if type(value) is dist.ProcessGroup]:
+            attributes[name] = None
     gc.collect()
 
 

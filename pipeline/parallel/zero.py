@@ -88,8 +88,9 @@ class ZeroEngine(Engine):
             parameter: index for index, names in enumerate(filter(None, self.optimizer.names)) for parameter in names
         }
         self.shards = [self._parameter_shard(name, shapes[name], p, group_of[name]) for name, p in parameters.items()]
-        self.optimizer.move_to_shards({shard.parameter: shard.owner for shard in self.shards}, "ZeRO")
-        self.load_weights(start)
+        with self.closed_on_our_errors():
+            self.optimizer.move_to_shards({shard.parameter: shard.owner for shard in self.shards}, "ZeRO")
+            self.load_weights(start)
 
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:
@@ -143,13 +144,6 @@ class ZeroEngine(Engine):
         return ParameterShard(
             name, shape, held.start, held.start + held.numel, owner, mapping.hp_fragment_address.start
         )
-
-
-def release_groups() -> None:
-    """DeepSpeed keeps the process groups that it has made in variables of this module."""
-    for name, value in vars(deepspeed.utils.groups).items():
-        if isinstance(value, torch.distributed.ProcessGroup):
-            setattr(deepspeed.utils.groups, name, None)
 
 
 class _DeepSpeedEngine(deepspeed.DeepSpeedEngine):

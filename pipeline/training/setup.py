@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pipeline.data.loader import Loader
-from pipeline.errors import RunFailed
 from pipeline.model.forward import kernels
 from pipeline.parallel import Engine, EngineSpec, build_engine, distributed
 from pipeline.recipe import Recipe
@@ -64,17 +63,13 @@ def build_trainer(
         # Every stage is validated in the first one's blocks, so that a change in the loss is a change in the model.
         held_out_loader = loader.with_block_size(run.recipe.data.block_size)
         validator = Validator(recipe, run.corpus, run.tasks, engine, held_out_loader, stopper.heartbeat)
-        with callbacks.attached(engine, recipe, run.steps, logger.between_steps):
+        with engine.closed_on_our_errors(), callbacks.attached(engine, recipe, run.steps, logger.between_steps):
             checkpointer = Checkpointer(recipe, run.folder, saver, engine, batches, callbacks, logger)
             state = _first_state(run, recipe, launch, checkpointer)
             logger.stage_begins(state.step, spec, tuned.verification, is_first_of_launch=not launch.has_trained)
             recorder = Recorder(recipe.train, device, batches, callbacks, logger, state)
             terms = loss_terms(spec, len(sampler.sources(first_step)), callbacks)
-            try:
-                yield Trainer(recipe, engine, terms, batches, validator, recorder, checkpointer, callbacks, stopper)
-            except RunFailed:  # After any other error the device may be stuck, and closing would wait for it.
-                engine.close()
-                raise
+            yield Trainer(recipe, engine, terms, batches, validator, recorder, checkpointer, callbacks, stopper)
         engine.close()
         distributed.leave_processes()
 
