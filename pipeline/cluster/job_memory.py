@@ -5,12 +5,12 @@ import re
 import subprocess
 from collections.abc import Sequence
 
+from pipeline.cluster.plan import with_any_length
 from pipeline.cluster.request import JobRequest
 from pipeline.errors import UserError
 from pipeline.launch.parallelism import Parallelism, find_launch
 from pipeline.planning.host_memory import host_memory_bytes, tokenizing_bytes
 from pipeline.recipe import Recipe
-from pipeline.runs.branching import find_origin
 from pipeline.runtime.processes import Processes
 from pipeline.training.planned_model import planned_model
 
@@ -41,8 +41,7 @@ def gibibytes_to_ask(recipe: Recipe, request: JobRequest, must_tokenize: bool) -
 def _training_bytes(recipe: Recipe, request: JobRequest) -> int:
     processes = Processes(0, request.processes, request.processes // request.nodes)
     parallelism = Parallelism.from_launch_file(find_launch(request.launch), processes)
-    if recipe.train.has_open_length:  # which has no bearing on memory
-        recipe = recipe.with_train(steps=recipe.train.total_steps(find_origin(recipe).step))
+    recipe = with_any_length(recipe)
     model, on_gpu = planned_model(recipe), request.gpus_per_node > 0
     return max(
         host_memory_bytes(parallelism.resolve(recipe.during(stage)), model.during(stage).shape, parallelism, on_gpu)

@@ -94,11 +94,17 @@ def command_for(plan: Plan, recipe_arguments: Sequence[str], gpus_per_node: int 
     return shlex.join(["accelerate", "launch", *map(str, where), "-m", "pipeline", "train", *recipe_arguments])
 
 
+def with_any_length(recipe: Recipe) -> Recipe:
+    """For planning memory, on which the steps that `train.epochs` come to have no bearing."""
+    if not recipe.train.has_open_length:
+        return recipe
+    return recipe.with_train(steps=recipe.train.total_steps(find_origin(recipe).step))
+
+
 def fit_warning(recipe: Recipe, gpus: int, gpu: str | None, launch: Path, gpus_per_node: int = 8) -> str | None:
     """Why the job won't fit, if it won't. An unknown GPU is taken to be the largest there is."""
     card = named(gpu) if gpu else max(GPUS, key=lambda known: known.memory_bytes)
-    if recipe.train.has_open_length:  # which has no bearing on memory
-        recipe = recipe.with_train(steps=recipe.train.total_steps(find_origin(recipe).step))
+    recipe = with_any_length(recipe)
     plan = make_plan(recipe, gpus, card.name, launch, gpus_per_node=gpus_per_node)
     if plan.chosen.fits:
         return None

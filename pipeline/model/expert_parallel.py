@@ -70,7 +70,7 @@ def split_experts(model: Any, group: ExpertGroup) -> None:
     """Leave a stock model with this process's experts. All of the group must then make each pass together."""
     plan = _dispatch_plan(model)
     modules = [model.get_submodule(name) for name in plan]
-    for module in dict.fromkeys(modules):
+    for module in modules:
         mine = group.processes.share(module.num_experts)
         module.num_experts = mine.stop - mine.start
         for leaf, whole in list(module.named_parameters()):

@@ -62,13 +62,14 @@ class Routers:
         assert self.scores
         logits, choices = [], []
         for module in self.modules:
-            scores = self.scores.logits(self._candidates(module))
+            candidates = self._candidates(module)
+            scores = self.scores.logits(candidates)
             chosen = next((each for each in module.routed if self._is_choice(each)), None)
             chosen = scores.topk(self._chosen).indices if chosen is None else chosen
             logits.append(scores.reshape(rows, -1, self._experts))
             choices.append(chosen.reshape(rows, -1, self._chosen))
             # Gradient checkpointing will run the router again, and its outputs would keep half a layer's activations.
-            if (output := self._candidates(module)[self.scores.index]).requires_grad:
+            if (output := candidates[self.scores.index]).requires_grad:
                 output.register_hook(partial(_forget, module))
             _forget(module)
         return Routing(torch.stack(logits), torch.stack(choices))

@@ -75,6 +75,10 @@ class Shape:
             sizes[name] = getattr(self, name) + in_layer - self.layer_expert_parameters
         return replace(self, **sizes)
 
+    def split_experts(self, processes: int) -> "Shape":
+        """What one of so many `processes` has of it under expert parallelism."""
+        return self.with_experts(self.experts // processes)
+
     def flops_per_token(self, block_size: int) -> int:
         """Forward and backward, as MFU is usually counted: attention over a whole window, and nothing recomputed."""
         contexts = sum(min(window or block_size, block_size) for window in self.attention_windows)
@@ -107,14 +111,12 @@ def measure(model: Any, by_name: Mapping[str, Role], settings: Mapping[str, Any]
     # Each matrix has the residual stream on one side, and what is on its other side is kept, as are two norms' outputs.
     sides = [(sum(p.shape[-2:]) - width) * copies(p) for p in own]
     gated = sum(side for side in sides if side % inner == 0) >= 3 * inner
-    kept = sum(sides) + (inner if gated else 0) + 2 * width
-    # Each copy of a token that goes to an expert is kept as it arrives, and twice as it leaves.
     stacks = [parameter for parameter in own if parameter in in_experts]
     sent = max(map(copies, stacks), default=0)
     expert_sides = [sum(parameter.shape[-2:]) - width for parameter in stacks]
-    in_each_expert = sum(expert_sides) + min(expert_sides, default=0) + 3 * width
-    if stacks:
-        kept = sum(sides) + sent * (in_each_expert - sum(expert_sides)) + 2 * width
+    # An expert also keeps its gate's output, and its copy of a token as that arrives, and twice as it leaves.
+    beyond_sides = min(expert_sides, default=0) + 3 * width
+    kept = sum(sides) + 2 * width + (sent * beyond_sides if stacks else inner * gated)
     in_fp32 = 0
     for norm in filter(is_norm, largest.modules()):
         if (size := next((p.numel() for p in norm.parameters()), width)) == head_dim != width:  # on each head
@@ -143,7 +145,7 @@ def measure(model: Any, by_name: Mapping[str, Role], settings: Mapping[str, Any]
         attention_windows=_attention_windows(config, stack),
         saved_activations=(in_fp32, kept),
         recast_activations=width * max(0, sum(parameter.ndim == 2 for parameter in own) + 2 * bool(stacks) - 4),
-        expert_activations=sent * in_each_expert,
+        expert_activations=sent * (sum(expert_sides) + beyond_sides),
         experts=max((len(parameter) for parameter in in_experts if parameter.ndim == 3), default=0),
         expert_parameters=sum(parameter.numel() for parameter in in_experts),
         layer_expert_parameters=max(sum(p.numel() for p in layer.parameters() if p in in_experts) for layer in stack),

@@ -7,7 +7,6 @@ from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
-from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from pipeline.model.balancing import even_hash_tables
 from pipeline.model.introspection import layers, routers
@@ -24,6 +23,8 @@ class StockRouters(TorchFunctionMode):
         self._model, self._block_choices, self._choices = model, choices, choices
         self._experts = next(iter(routers(model).values()))
         self._family_loss = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
+        # DeepSeek-V4 doesn't report the routers that go by a token's id, and fails if it has no others.
+        self._reports_logits = self._family_loss is not None and not even_hash_tables(model)
         self._running: int | None = None
         self._products: dict[int, torch.Tensor] = {}
         self._by_document: list[torch.Tensor] = []
@@ -34,13 +35,12 @@ class StockRouters(TorchFunctionMode):
     def logits(self, input_ids: torch.Tensor, start: int) -> torch.Tensor:
         """The model's, for the document that begins at that place in the block."""
         self._choices = self._block_choices[:, start : start + input_ids.shape[1]]
-        # DeepSeek-V4 doesn't report the routers that go by a token's id, and fails if it has no others.
-        options = {"output_router_logits": True} if self._family_loss and not even_hash_tables(self._model) else {}
+        options = {"output_router_logits": True} if self._reports_logits else {}
         # Once ZeRO-3 has built a model, `linear` is a function of DeepSpeed's, in which a product can't be followed.
         with self, patch.object(torch.nn.functional, "linear", _LINEAR):
             output = self._model(input_ids=input_ids, use_cache=False, **options)
         # Unless the family reports each layer's logits for its own loss, they are the routers' last matmuls.
-        reported = getattr(output, "router_logits", None) or () if options else ()
+        reported = (getattr(output, "router_logits", None) or ()) if self._reports_logits else ()
         is_by_layer = len(reported) == len(self._choices) <= len(layers(self._model))
         scores = reported if is_by_layer else [self._products[index] for index in range(len(self._choices))]
         self._by_document.append(torch.stack([each.flatten(0, -2)[:, : self._experts] for each in scores]))
@@ -48,10 +48,13 @@ class StockRouters(TorchFunctionMode):
 
     def loss(self) -> torch.Tensor:
         """transformers' balancing loss of the block, as a mean over layers."""
+        from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func  # which dense runs never need
+
+        loss_of_layers = self._family_loss or load_balancing_loss_func
         self._choices, losses = self._block_choices, []
-        for self._running, logits in enumerate(torch.cat(self._by_document, dim=1)):  # noqa: B020
+        for index, logits in enumerate(torch.cat(self._by_document, dim=1)):
+            self._running = index
             with self:
-                loss_of_layers = self._family_loss or load_balancing_loss_func
                 losses.append(loss_of_layers((logits,), self._experts, self._choices.shape[-1]))
         return torch.stack(losses).mean()
 

@@ -84,10 +84,7 @@ def state_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_gpu:
     if parallelism.engine == "fsdp":
         # What lies outside the layers stays gathered through a pass, in fp32. A layer and the next are gathered, and
         # that layer's gradients are formed while the last one's are being reduced.
-        outside, own = (
-            whole - _FP32 * shape.parameters_in_layers,
-            shape.with_experts(shape.experts // parallelism.expert),
-        )
+        outside, own = whole - _FP32 * shape.parameters_in_layers, shape.split_experts(parallelism.expert)
         weights = shard + outside + weight * own.parameters_in_layers * (not parallelism.reshard_after_forward)
         return Memory(weights, shard, averages, update + (3 * weight + _FP32) * own.layer_parameters)
     buckets = 2 * _FP32 * min(ZERO_BUCKET_ELEMENTS, shape.parameters)  # one is filled while the other is reduced
@@ -109,7 +106,7 @@ def _reducing(elements: int, weight_bytes: int) -> int:
 
 def training_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_gpu: bool, work: Pass) -> Memory:
     state, value = state_memory(shape, parallelism, optimizer, on_gpu, work.bf16), work.value_bytes
-    shape = shape.shard(parallelism.tensor).with_experts(shape.experts // parallelism.expert)
+    shape = shape.shard(parallelism.tensor).split_experts(parallelism.expert)
     tokens, embedding = work.blocks * work.block_size // parallelism.sequence, shape.embedding_parameters
     weight = 2 if work.bf16 and parallelism.zero_stage else _FP32  # of the output layer, and so of its gradient
     layer = _FP32 * shape.saved_activations[0] + value * shape.saved_activations[1]
@@ -170,10 +167,8 @@ def room_for_imbalance(shape: Shape, parallelism: Parallelism, work: Pass) -> in
     """Under expert parallelism, what the busiest process may need beyond `training_memory`, which takes even loads."""
     if parallelism.expert == 1:
         return 0
-    tokens, layers = (
-        work.blocks * work.block_size // parallelism.sequence,
-        1 if work.gradient_checkpointing else shape.n_layer,
-    )
+    tokens = work.blocks * work.block_size // parallelism.sequence
+    layers = 1 if work.gradient_checkpointing else shape.n_layer
     return int((BUSIEST_SHARE - 1) * tokens * layers * work.value_bytes * shape.expert_activations)
 
 

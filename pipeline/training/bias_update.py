@@ -19,6 +19,8 @@ class BiasUpdate:
 
     def apply(self, expert_tokens: torch.Tensor, skip: torch.Tensor) -> None:
         """`expert_tokens` `[routers, experts]` are the whole step's, so every process makes the same change."""
+        if not self._biases:
+            return
         shortfalls = 1 - expert_tokens / expert_tokens.mean(dim=1, keepdim=True).clamp(min=1e-9)
         directions = shortfalls.sign() * (shortfalls.abs() * _MOST_STRIDES).clamp(1, _MOST_STRIDES)
         # Only differences between biases matter, and a common drift would cost them their precision.

@@ -134,7 +134,8 @@ def recipe_tokenizer(recipe: Recipe) -> Tokenizer:
 def model_config(recipe: Recipe, tokenizer: Tokenizer, inherited: Inherited | None) -> ModelConfig:
     block_size, given = recipe.data.block_size, inherited.config if inherited else None
     is_from_run = inherited is not None and inherited.is_from_run
-    keeps_balancing = sweep_balances_as_released(Path(recipe.run_dir))  # Its runs are compared, so they must be alike.
+    # A sweep's runs are compared, so a new one must balance as the others do.
+    keeps_balancing = not is_from_run and sweep_balances_as_released(Path(recipe.run_dir))
     sizes = block_size, tokenizer.vocab_size, tokenizer.start_id
     config = build_config(recipe.model, *sizes, given, is_from_run, keeps_balancing)
     before = trained_context(_as_inherited(config, inherited).to_transformers()) if inherited else None

@@ -82,7 +82,7 @@ def try_sizes(spec: EngineSpec, most: int, limit: Callable[[int], Any]) -> int:
         blank = Batch.blank(rows, spec.block_size, device)
         model.predict(blank._replace(labels=blank.input_ids)).loss.backward()
 
-    shape = spec.config.shape.with_experts(spec.config.shape.experts // mesh.expert)
+    shape = spec.config.shape.split_experts(mesh.expert)
     held = shape.parameters - shape.parameters_in_layers + shape.layer_parameters
     with limit(4 * held // mesh.tensor), kernels(device, settings), quietly():
         return largest_that_fits(attempt, most)
