@@ -151,7 +151,8 @@ def count(build: Callable[[], Callable[[], None]], steps: int = 2) -> Counts:
         patch.object(zero.deepspeed.runtime.zero.partitioned_param_coordinator, "assert_ints_same_as_other_ranks"),
         patch("torch.chunk", _chunk),
         # The choices that are made on a GPU.
-        patch("pipeline.model.matmul.ONEDNN", False),
+        patch("pipeline.model.attention.LONGEST_UNFUSED_ON_CPU", 0),
+        patch("pipeline.model.matmul.uses_onednn", lambda: False),
         patch("pipeline.model.forward.choose_head", lambda _, dtype, *rest: WholeHead(dtype, 1, 128, shard=rest[-1])),
         patch("pipeline.model.forward.next_token_loss", loss_as_on_a_gpu),
     ):

@@ -12,6 +12,7 @@ from pipeline.errors import UserError
 from pipeline.launch.files import is_deepspeed_json, parallelism_config
 from pipeline.launch.parallelism import Parallelism, find_launch, layout_sizes
 from pipeline.planning.corpus import source_tokens
+from pipeline.planning.precision import cpu_precision
 from pipeline.recipe import Recipe
 from pipeline.recipe.shipped import LAUNCH, find
 from pipeline.runs.branching import Origin, find_origin
@@ -47,6 +48,8 @@ def make_plan(
     recipe, length_notes = _with_length(recipe, origin)
     steps = origin.identity(recipe)["train.steps"] - origin.step
     model = planned_model(recipe)
+    if card is None:
+        recipe = recipe.with_train(cpu_precision=cpu_precision(recipe, model.config, model.earlier))
     if recipe.stages:
         return plan_stages(recipe, model, origin.step, allocation, launch)
     plan, notes = estimate(recipe, model.config, steps, allocation, launch), [*length_notes, *model.assumptions]

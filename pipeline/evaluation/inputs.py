@@ -2,13 +2,10 @@
 
 from pathlib import Path
 
-from torch.nn import GELU
-from transformers.activations import NewGELUActivation
-
 from pipeline.errors import UserError
+from pipeline.model import attention, gelu
 from pipeline.model.loading import LoadedModel, load_model
 from pipeline.model.location import trained_context
-from pipeline.model.matmul import speed_up
 from pipeline.model.rotary import sets_of_type
 from pipeline.runs.checkpoints.finding import CheckpointGone
 from pipeline.runtime.devices import from_every_process
@@ -25,10 +22,8 @@ def load(model: Model) -> LoadedModel:
     if isinstance(model, LoadedModel):
         return model
     loaded = load_model(model)
-    speed_up(loaded.model)
-    for name, module in list(loaded.model.named_modules()):
-        if isinstance(module, NewGELUActivation):  # GPT-2's, which is eight kernels where torch has it as one
-            loaded.model.set_submodule(name, GELU(approximate="tanh"))
+    gelu.speed_up(loaded.model)
+    attention.speed_up(loaded.model)
     return loaded
 
 

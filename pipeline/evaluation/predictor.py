@@ -7,17 +7,19 @@ near -90, where bf16 moves in steps of 0.5.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from pipeline.evaluation.windows import Window
-from pipeline.model.matmul import linear
+from pipeline.model.matmul import fastest_exact_level, fp32_precision
 from pipeline.model.rotary import sets_of_type
 from pipeline.model.rotary_by_length import unscaled_tokens
 
@@ -63,7 +65,9 @@ class Predictor:
         self._forward(keep, inputs)
         states, weight, bias = kept
         for part in states.tensor_split(slices):
-            yield linear(part, weight, bias) if is_plain else self._through_model(part)
+            with self._matmuls():
+                logits = linear(part, weight, bias) if is_plain else self._through_model(part)
+            yield logits
 
     def padded_inputs(self, input_ids: Tensor, lengths: Sequence[int]) -> dict[str, Tensor]:
         """For texts of these lengths, one to a row, that are padded on the right."""
@@ -186,7 +190,12 @@ class Predictor:
                 past.update({name: value for name, value in output.items() if isinstance(value, Cache)})
             return output.logits
 
-        return self._call(run) if self._call else run(self._model)
+        with self._matmuls():
+            return self._call(run) if self._call else run(self._model)
+
+    def _matmuls(self) -> AbstractContextManager[None]:
+        """An engine's run has chosen its own."""
+        return nullcontext() if self._call else fp32_precision(fastest_exact_level(self.device))
 
 
 def as_mask(sees: Tensor) -> Tensor:

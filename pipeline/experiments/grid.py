@@ -55,9 +55,15 @@ class ExperimentRun:
         folder = self.folder
         return folder.is_finished or folder.has_diverged or (folder.has_ended and not saved_steps(folder))
 
-    def write_recipe(self) -> None:
+    @property
+    def leaves_precision_open(self) -> bool:
+        return self.recipe.train.precision == self.recipe.train.cpu_precision == "auto"
+
+    def write_recipe(self, cpu_precision: str = "auto") -> None:
+        """`cpu_precision` is the experiment's, for a recipe that leaves that open."""
+        recipe = self.recipe.with_train(cpu_precision=cpu_precision) if self.leaves_precision_open else self.recipe
         self.recipe_file.parent.mkdir(parents=True, exist_ok=True)
-        write_text(self.recipe_file, dump_recipe(self.recipe))
+        write_text(self.recipe_file, dump_recipe(recipe))
 
     def refuse_changed_recipe(self) -> None:
         """A result that was trained with other settings would be ranked as if it had these."""

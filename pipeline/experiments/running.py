@@ -70,8 +70,9 @@ def complete(
         check(corpora)
     if 0 < len(to_do) < len(runs):
         say(f"{len(runs) - len(to_do)} of {len(runs)} runs are already done.")
+    precision = _shared_cpu_precision(runs, trains_here=not submit) if to_do else "auto"
     for run in to_do:
-        run.write_recipe()
+        run.write_recipe(precision)
     if to_do and submit:
         return [], array.submit(to_do, output, submit, jobs)
     failed = []
@@ -89,6 +90,23 @@ def complete(
 def mixture_identity(recipe: Recipe, corpus: Corpus) -> Identity:
     """The tokens that each stage trains on, and their shares."""
     return Sampler(recipe, corpus).identity
+
+
+def _shared_cpu_precision(runs: Sequence[ExperimentRun], trains_here: bool) -> str:
+    """Left to itself, each run would choose by its own width and its own node's processor."""
+    undecided = [run for run in runs if run.leaves_precision_open]
+    if begun := [run for run in undecided if run.folder.has_progress]:
+        return begun[0].folder.cpu_precision
+    if not trains_here:
+        return "fp32"
+    from pipeline.planning.precision import cpu_precision
+    from pipeline.training.planned_model import planned_model
+
+    for recipe in {(str(run.recipe.model), run.recipe.train.branch_from): run.recipe for run in undecided}.values():
+        model = planned_model(recipe)
+        if cpu_precision(recipe, model.config, model.earlier) == "fp32":
+            return "fp32"
+    return "bf16"
 
 
 def _inputs_key(run: ExperimentRun) -> str:

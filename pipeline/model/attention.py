@@ -23,7 +23,10 @@ from pipeline.runtime.devices import can_compile, compile_once
 
 ATTENTION = "clm_pipeline"
 _STOCK_SDPA, _STOCK_MASK = AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]
-_TILE_QUERIES = {"cpu": 128, "cuda": 1024}
+_TILE_QUERIES = {"cpu": 256, "cuda": 1024}
+# On a CPU, a few batched matmuls are up to twice as fast as the fused kernel, which calls for many small ones. They
+# keep their probabilities for the backward pass, so they are only for rows of up to this length.
+LONGEST_UNFUSED_ON_CPU = 1024
 
 
 def can_flex(device: torch.device, head_dim: int, dropout: float) -> bool:
@@ -120,6 +123,18 @@ def block_mask(reach: torch.Tensor) -> BlockMask:
     return compile_once(create_block_mask)(visible, rows, None, length, length, device=reach.device)
 
 
+@torch.no_grad()
+def speed_up(model: Any) -> None:
+    """Puts ours in the place of a loaded model's SDPA on a CPU, if a trial gives the same logits."""
+    if model.device.type != "cpu" or model.config._attn_implementation != "sdpa" or not model.is_backend_compatible():
+        return
+    ids = torch.tensor([[3, 4, 5, 6]])
+    expected = model(input_ids=ids, use_cache=False).logits
+    model.config._attn_implementation = ATTENTION
+    if not (model(input_ids=ids, use_cache=False).logits - expected).norm() <= 1e-4 * expected.norm():
+        model.config._attn_implementation = "sdpa"
+
+
 def scale_by_tensors(model: torch.nn.Module) -> None:
     """Where layers differ in their attention scale, make it a tensor. As a number, it compiles each layer anew."""
     layers: list[Any] = [module for module in model.modules() if isinstance(getattr(module, "scaling", None), float)]
@@ -165,7 +180,8 @@ def _attend(
     if isinstance(scaling, torch.Tensor):
         query, scaling = query * scaling, 1.0
     mask, scale = attention_mask, query.shape[-1] ** -0.5 if scaling is None else scaling
-    if not softcap and not isinstance(mask, BlockMask | AttentionMask):
+    is_plain = options.get("position_bias") is None and options.get("is_causal", getattr(module, "is_causal", True))
+    if not (softcap or isinstance(mask, BlockMask | AttentionMask) or (is_plain and _is_short_on_cpu(query, key))):
         return _STOCK_SDPA(module, query, key, value, mask, dropout=dropout, scaling=scale, **options)
     # Rotary positions leave Q and K in fp32 under autocast, which these kernels don't all follow.
     query, key = query.to(value.dtype), key.to(value.dtype)
@@ -187,6 +203,10 @@ def _attend(
     return kernel.causal(query, key, value), None
 
 
+def _is_short_on_cpu(query: torch.Tensor, key: torch.Tensor) -> bool:
+    return query.is_cpu and not query.is_nested and query.shape[2] * key.shape[2] <= LONGEST_UNFUSED_ON_CPU**2
+
+
 @dataclass(frozen=True)
 class _Kernel:
     """Its methods take `[rows, heads, length, width]`."""
@@ -197,23 +217,26 @@ class _Kernel:
     window: int | None
 
     def masked(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-        if not self.softcap:
+        if not (self.softcap or _is_short_on_cpu(q, k)):
             return scaled_dot_product_attention(q, k, v, mask, self.dropout, scale=self.scale)
-        scores = torch.tanh(((q * (self.scale / self.softcap)) @ k.mT).float())
-        if mask is None:
-            mask = scores.new_zeros(())
-        elif mask.dtype == torch.bool:
-            mask = torch.where(mask, 0.0, torch.finfo(scores.dtype).min)
-        weights = torch.add(mask, scores, alpha=self.softcap).softmax(dim=-1).to(v.dtype)
+        scores = (q * (self.scale / (self.softcap or 1))) @ k.mT
+        if self.softcap:
+            scores = self.softcap * torch.tanh(scores.float())
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.where(mask, 0.0, scores.new_tensor(torch.finfo(scores.dtype).min))
+        weights = (scores if mask is None else scores.add_(mask)).softmax(dim=-1).to(v.dtype)
         return torch.nn.functional.dropout(weights, self.dropout) @ v
 
     def causal(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         """Gives `[rows, length, heads, width]`. Each tile of queries meets only the keys that some of them see."""
-        if not self.softcap and (self.window is None or self.window >= q.shape[2]):
+        if not (self.softcap or _is_short_on_cpu(q, k)) and (self.window is None or self.window >= q.shape[2]):
             attended = scaled_dot_product_attention(q, k, v, dropout_p=self.dropout, is_causal=True, scale=self.scale)
             return attended.transpose(1, 2)
         length, size, tiles = q.shape[2], _TILE_QUERIES.get(q.device.type, 1024), []
         positions, window = torch.arange(length, device=q.device), self.window or length
+        if q.is_cpu:  # Smaller tiles skip more of what is masked, and larger ones make faster matmuls.
+            size = size // 2 if window < size else size
+            k, v = k.contiguous(), v.contiguous()  # or each tile would copy its part
         for start, queries in zip(range(0, length, size), q.split(size, dim=2), strict=True):
             seen = slice(max(0, start - window + 1), min(length, start + size))
             distances = positions[start : start + size, None] - positions[seen]

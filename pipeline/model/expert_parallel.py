@@ -16,7 +16,7 @@ from torch import nn
 from pipeline.errors import UserError
 from pipeline.model.config import ModelConfig
 from pipeline.model.introspection import is_experts
-from pipeline.model.matmul import autocast
+from pipeline.model.linear import autocast
 from pipeline.model.process_group import ProcessGroup
 from pipeline.runtime.processes import Processes
 

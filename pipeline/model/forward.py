@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from pipeline.data.loader import Batch
 from pipeline.errors import UserError
-from pipeline.model import attention, experts, fp8, gelu, matmul
+from pipeline.model import attention, experts, fp8, gelu, linear, matmul
 from pipeline.model.config import ModelConfig
 from pipeline.model.introspection import layers, routers
 from pipeline.model.loss import VocabularyShard, choose_head, loss_chunk_tokens, next_token_loss
@@ -48,6 +48,8 @@ class ForwardSettings:
     """Whether to compile the loss's softmax, which is possible even where the layers can't be compiled."""
     few_labels: bool = False
     """Whether many positions have no label. Skipping those then saves more than the host sync costs that finds them."""
+    short_blocks: bool = False
+    """Whether they are so short that a CPU's fused attention spends most of its time on calling for tiny matmuls."""
     z_weight: float = 0.0
     fp8: Literal["native", "emulated"] | None = None
     """For the layers' matmuls, in bf16."""
@@ -92,8 +94,10 @@ class TrainingModel(torch.nn.Module):
     ) -> None:
         """`model` is changed in place."""
         super().__init__()
-        self.model: PreTrainedModel = matmul.speed_up(model, always=settings.sharded_weights or bool(settings.fp8))
+        self.model: PreTrainedModel = model
         self.settings, self.capabilities = settings, probe(config)
+        if settings.sharded_weights or settings.fp8:
+            linear.replace_layers(model)
         self.sequence, self.tensor = split.sequence, split.tensor
         self._vocabulary = VocabularyShard(self.tensor, config.shape.vocab_size) if self.tensor else None
         split.apply(model, config)
@@ -151,14 +155,14 @@ class TrainingModel(torch.nn.Module):
         self, inputs: dict[str, Any], labels: torch.Tensor, output_layer: OutputLayer, gradient_scale: float
     ) -> _Losses:
         """The stock model as far as its last hidden states, and then our output layer, which never holds all logits."""
-        settings, linear = self.settings, self.model.get_output_embeddings()
+        settings, module = self.settings, self.model.get_output_embeddings()
         hidden_states = self.model.base_model(**inputs)[0]
         states = self.tensor.copy_to_region(hidden_states) if self.tensor else hidden_states
         if output_layer.scale != 1:
             states = states * output_layer.scale
-        weight = linear.weight
-        if linear.bias is not None:
-            states, weight = _with_bias(states, weight, linear.bias, output_layer.scale)
+        weight = module.weight
+        if module.bias is not None:
+            states, weight = _with_bias(states, weight, module.bias, output_layer.scale)
         head = choose_head(
             weight,
             settings.dtype,
@@ -282,15 +286,13 @@ def kernels(device: torch.device, settings: ForwardSettings) -> Iterator[None]:
         if settings.compiled and settings.gradient_checkpointing:
             # transformers checkpoints inside a layer, where noting a router's output would leave all of it uncompiled.
             stack.enter_context(torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True))
-        if not settings.tuned_kernels:
-            stack.callback(setattr, matmul, "ONEDNN", matmul.ONEDNN)
-            matmul.ONEDNN = False
-        if device.type == "cuda":
-            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            tf32 = settings.tuned_kernels and settings.dtype == torch.float32
-            torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        tf32 = device.type == "cuda" and settings.dtype == torch.float32
+        fastest = "high" if tf32 else matmul.fastest_exact_level(device)
+        stack.enter_context(matmul.fp32_precision(fastest if settings.tuned_kernels else "highest"))
         if device.type == "cuda" or not settings.fused:
             backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION] if settings.fused else []
             first = [SDPBackend.CUDNN_ATTENTION] if settings.fused and settings.cudnn_attention else []
             stack.enter_context(sdpa_kernel([*first, *backends, SDPBackend.MATH], set_priority=True))
+        elif device.type == "cpu" and settings.short_blocks:  # for the families that don't take our attention
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         yield

@@ -33,7 +33,7 @@ def check_device(device: torch.device) -> None:
 
 
 def convert(model: Any, emulate: bool) -> None:
-    """After `matmul.speed_up`. Each tensor is scaled by its own largest value, at each use, so there is no state."""
+    """After `linear.replace_layers`. Each tensor is scaled by its largest value at each use, so there is no state."""
     from torchao.float8 import Float8LinearConfig
     from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
 

@@ -37,10 +37,10 @@ class _GELU(GELUTanh):
     tuned = True
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if self.tuned and input.is_cpu and torch.compiler.is_compiling():  # which computes in fp32 from any input
+            return input * torch.sigmoid(input * (_A + _B * input * input))
         if not (self.tuned and input.is_cpu and input.dtype == torch.float32):
             return super().forward(input)
-        if torch.compiler.is_compiling():
-            return input * torch.sigmoid(input * (_A + _B * input * input))
         if input.requires_grad and torch.is_grad_enabled():
             return _WithDerivative.apply(input)
         return _gate(input).mul_(input)

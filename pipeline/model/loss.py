@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from torch.nn.functional import linear
 
-from pipeline.model.matmul import add_weight_gradient, linear
 from pipeline.model.process_group import ProcessGroup
 from pipeline.runtime.devices import compile_once
 from pipeline.store.marks import IGNORED
@@ -104,7 +104,9 @@ class _ChunkedLoss(torch.autograd.Function):
         scores = [head.score(matrix, len(weight), states, ids, mask, weight_gradient) for states, ids, mask in chunks]
         losses, gradients = zip(*scores, strict=True)
         if weight_gradient is not None:
-            ctx.gradients = torch.cat(gradients).to(hidden.dtype), weight_gradient[: len(weight)]
+            if len(matrix) > len(weight):  # Autograd adds a tied embedding's gradient in place, unless this is a view.
+                weight_gradient = weight_gradient[: len(weight)]
+            ctx.gradients = torch.cat(gradients).to(hidden.dtype), weight_gradient
             ctx.scale = head.scale
         by_token = torch.where(counted[:, None], torch.cat(losses), 0.0)
         ctx.mark_non_differentiable(by_token)
@@ -224,12 +226,14 @@ class WholeHead:
             softmax = _softmax_compiled if self.compiled else _softmax_in_place
             losses, gradient = softmax(*arguments)
         if self.dtype == torch.float32:
-            add_weight_gradient(weight_gradient, gradient, states * counted)
+            weight_gradient.addmm_(gradient.T, states * counted)
         elif self.tuned and gradient.is_cuda:  # the matmul's own fp32 sums go straight into the total
             torch.addmm(weight_gradient, gradient.T, states * counted, torch.float32, out=weight_gradient)
-        else:
-            weight_gradient += gradient.T @ (states * counted)
-        return losses, linear(gradient, matrix.T) * counted
+        else:  # On a CPU, each tile's 16-bit product is widened and added while it is in the cache.
+            states, ids = states * counted, _CPU_TILE_IDS if gradient.is_cpu else len(matrix)
+            for total, tile in zip(weight_gradient.split(ids), gradient.split(ids, dim=1), strict=True):
+                total += tile.T @ states
+        return losses, (gradient @ matrix) * counted
 
 
 def _capped(logits: torch.Tensor, cap: float | None) -> torch.Tensor:
@@ -397,6 +401,6 @@ class TiledHead:
         for tile, values, tile_probability, gradient in zip(
             tiles, probabilities, tile_probabilities, weight_gradient.split(self.tile_ids), strict=True
         ):
-            states_gradient.addcmul_(linear(values, tile.T), tile_probability)
-            add_weight_gradient(gradient, values, states * tile_probability)
+            states_gradient.addcmul_(values @ tile, tile_probability)
+            gradient.addmm_(values.T, states * tile_probability)
         return losses, states_gradient

@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from pipeline.model.config import ModelConfig
 from pipeline.model.introspection import is_experts
-from pipeline.model.matmul import autocast
+from pipeline.model.linear import autocast
 from pipeline.model.placement import Placement
 from pipeline.model.process_group import ProcessGroup
 

@@ -122,7 +122,9 @@ def planned_precision(recipe: Recipe, card: Gpu | None) -> str:
         raise UserError(f"The {card.name} has no fp8. Set train.precision to auto, or choose another GPU.")
     if recipe.train.precision != "auto":
         return recipe.train.precision
-    return "fp32" if card is None else "bf16" if card.has_bf16 else "fp16"
+    if card is None:  # `auto` is left only where the processor isn't known, and fp32 takes more memory
+        return "bf16" if recipe.train.cpu_precision == "bf16" else "fp32"
+    return "bf16" if card.has_bf16 else "fp16"
 
 
 def checkpoint_bytes(recipe: Recipe, shape: Shape) -> int:

@@ -37,10 +37,13 @@ def assumed_speed(
             usual /= 2 if card.has_bf16 else 8
         of_peak = f"{card.flops / 1e12:,.0f} TFLOP/s on each GPU"
     else:
+        from pipeline.model.forward import DTYPES
         from pipeline.model.matmul import flops_per_second
         from pipeline.runtime.devices import pick_device
+        from pipeline.runtime.processor import has_fast_bf16
 
-        peak, usual = flops_per_second(pick_device(cpu=True)), _USUAL_MFU["cpu"]
+        dtype = DTYPES["bf16" if precision == "bf16" and has_fast_bf16() else "fp32"]
+        peak, usual = flops_per_second(pick_device(cpu=True), dtype), _USUAL_MFU["cpu"]
         of_peak = f"the {peak / 1e9:,.0f} GFLOP/s at which this machine multiplies matrices"
     share = mfu or usual * (_WITH_RECOMPUTATION if recipe.train.gradient_checkpointing else 1)
     how = "as given" if mfu else "under every launch file. --mfu or --measure replaces this guess"

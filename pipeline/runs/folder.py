@@ -17,7 +17,7 @@ from pipeline.filesystem.atomic import move, read_versioned, write_json
 from pipeline.filesystem.run_progress import has_progress
 from pipeline.migrations.run_folders import reason_says_diverged
 from pipeline.runs.model_files import damage_to_model
-from pipeline.runs.records import Identity, RunRecord, Summary
+from pipeline.runs.records import CpuPrecision, Identity, RunRecord, Summary
 from pipeline.terminal.console import warn_once
 
 FORMAT = 1
@@ -187,6 +187,11 @@ class RunFolder:
             if manifest := read_side_file(folder / "checkpoint.json", "identity", version=sys.maxsize):
                 return RunRecord(id=None, identity=manifest["identity"], corpus=None, branched_from=None)
         return RunRecord(id=None, identity={}, corpus=None, branched_from=None)
+
+    @property
+    def cpu_precision(self) -> CpuPrecision:
+        """Only a run that chose bf16 records its choice."""
+        return "bf16" if (self.read_record() or {}).get("bf16_on_cpu") else "fp32"
 
     def read_identity(self) -> Identity:
         """Empty if the folder holds no run, or has lost every record of which."""

@@ -1,7 +1,7 @@
 """The JSON records in a run folder. A field that is not required is one that some runs, or earlier releases, lack."""
 
 from collections.abc import Mapping
-from typing import Any, NotRequired, TypeAlias, TypedDict
+from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
 Identity: TypeAlias = dict[str, Any]
 """What makes two launches the same run, by the recipe's dotted keys. See `runs.identity`."""
@@ -75,6 +75,10 @@ class LineageEntry(TypedDict):
     block_size: NotRequired[int]
 
 
+CpuPrecision = Literal["fp32", "bf16"]
+"""What `train.precision: auto` means for a run on a CPU."""
+
+
 class RunRecord(TypedDict, total=False):
     """run.json. If it is lost with all its copies, `identity` is empty, and `id` and `corpus` are None."""
 
@@ -92,6 +96,8 @@ class RunRecord(TypedDict, total=False):
     identity: Identity
     corpus: dict[str, Any] | None
     """What `Corpus.record` gave."""
+    bf16_on_cpu: bool
+    """There if the run began on a CPU for which `train.precision: auto` chose bf16."""
     checksum: str
 
 

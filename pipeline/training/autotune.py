@@ -12,12 +12,15 @@ from pipeline.model.forward import DTYPES, ForwardSettings
 from pipeline.model.model_parallel import check_launch
 from pipeline.model.probe import probe
 from pipeline.parallel import EngineSpec
+from pipeline.planning.precision import cpu_precision
 from pipeline.recipe import Recipe
 from pipeline.runs.records import Verification
 from pipeline.runtime.devices import can_compile
 from pipeline.training.compiling import compiling_is_faster, repays_compiling
 from pipeline.training.micro_batch import largest_micro_batch, with_micro_batch
 from pipeline.training.verification import is_tested, verified
+
+_SHORT_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ def autotune(
     """
     train, block_size = recipe.train, recipe.data.block_size
     check_launch(recipe, config, parallelism)
-    precision = _precision(train.precision, device)
+    precision = _precision(recipe, config, device)
     in_fp8 = precision == "fp8"
     if in_fp8:
         fp8.check_device(device)
@@ -59,6 +62,7 @@ def autotune(
         cudnn_attention=_uses_cudnn(train.attention_kernel, config, device),
         compiled_loss=compiled or (device.type == "cuda" and train.compile == "auto" and can_compile(device)),
         few_labels=conversations,
+        short_blocks=block_size <= _SHORT_BLOCK,
         z_weight=train.z_loss,
         fp8=("native" if device.type == "cuda" else "emulated") if in_fp8 else None,
     )
@@ -83,11 +87,14 @@ def _uses_cudnn(kernel: str, config: ModelConfig, device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (9, 0) and not config.settings.get("attn_pdrop")
 
 
-def _precision(wanted: str, device: torch.device) -> str:
+def _precision(recipe: Recipe, config: ModelConfig, device: torch.device) -> str:
+    wanted = recipe.train.precision
     # By compute capability, because a T4 also claims bf16, which it emulates.
     has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     if wanted == "bf16" and device.type == "cuda" and not has_bf16:
         raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Set train.precision to auto or fp16.")
     if wanted != "auto":
         return wanted
+    if device.type == "cpu":
+        return cpu_precision(recipe, config)
     return "bf16" if has_bf16 else "fp16" if device.type == "cuda" else "fp32"

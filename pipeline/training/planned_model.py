@@ -29,6 +29,8 @@ class PlannedModel:
     stage_configs: dict[int, ModelConfig]
     """Those that stages put in the place of `config`, by their first step."""
     assumptions: list[str]
+    earlier: RunFolder | None = None
+    """The run that goes on, or its parent."""
 
     def during(self, stage: Stage) -> ModelConfig:
         return config_in_step(self.config, self.stage_configs, stage.last_step)
@@ -40,7 +42,7 @@ def planned_model(recipe: Recipe) -> PlannedModel:
     if run:
         config, assumptions = planned_config(recipe, read_config(run.setup), is_from_run=True)
         stored = stored_stage_configs(run, recipe, origin)
-        return PlannedModel(config, stage_configs(recipe, config, stored), assumptions)
+        return PlannedModel(config, stage_configs(recipe, config, stored), assumptions, run)
     config, assumptions = planned_config(recipe)
     config = with_all_positions(recipe, config)
     is_guessed = recipe.model.init_from and not config_on_disk(recipe.model)

@@ -18,6 +18,7 @@ from pipeline.model.probe import probe
 from pipeline.model.unused_keys import unused_keys, uses_rotary_base
 from pipeline.planning.fit import refuse_what_cannot_fit
 from pipeline.planning.inputs import planned_config
+from pipeline.planning.precision import cpu_precision
 from pipeline.recipe import ModelSettings, Recipe, Stage
 from pipeline.recipe.schema.model import SHAPE_KEYS, TUNED_FAMILIES
 from pipeline.runs.admission import refuse_another_run
@@ -26,7 +27,7 @@ from pipeline.runs.checkpoints.format import saved_steps
 from pipeline.runs.epochs import with_length_for_corpus
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.lineage import prepare_corpus
-from pipeline.runs.records import Identity
+from pipeline.runs.records import CpuPrecision, Identity
 from pipeline.runs.sampler import Sampler
 from pipeline.runtime.devices import pick_device
 from pipeline.tasks.loading import AnyTask, load_tasks
@@ -53,6 +54,8 @@ class PreparedRun:
     identity: Identity
     stage_configs: dict[int, ModelConfig] = field(default_factory=dict)
     """Those that stages put in the place of `config`, by their first step."""
+    cpu_precision: CpuPrecision = "fp32"
+    """What this process would take `train.precision: auto` for on a CPU."""
 
     @property
     def steps(self) -> int:
@@ -99,7 +102,10 @@ def prepare_run(recipe: Recipe, parallelism: Parallelism, origin: Origin, callba
     if is_new_model:
         _name_unused_keys(recipe, corpus.tokenizer, inherited)
     _name_ignored_rotary_keys([config, *configs.values()])
-    return PreparedRun(recipe, parallelism, folder, origin, corpus, tasks, config, generation, identity, configs)
+    on_cpu = cpu_precision(recipe, config, earlier)
+    return PreparedRun(
+        recipe, parallelism, folder, origin, corpus, tasks, config, generation, identity, configs, on_cpu
+    )
 
 
 def _check_before_the_data(

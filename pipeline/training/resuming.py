@@ -20,14 +20,15 @@ from pipeline.runs.checkpoints.format import Checkpoint, checkpoint_path, saved_
 from pipeline.runs.folder import FORMAT
 from pipeline.runs.mirror import Mirror
 from pipeline.runs.model_files import damage_to_setup
-from pipeline.runs.records import RunRecord
+from pipeline.runs.records import CpuPrecision, RunRecord
 from pipeline.runs.rollbacks import Rollback, read_rollbacks, write_rollbacks
 from pipeline.runs.sampler import Sampler
 from pipeline.runs.stages import damage_to_stage_configs
 from pipeline.runs.stored_recipe import damage_to_recipe
-from pipeline.runtime.devices import barrier
+from pipeline.runtime.devices import barrier, from_every_process
+from pipeline.runtime.processor import has_fast_bf16
 from pipeline.runtime.retrying import attempts
-from pipeline.terminal.console import say
+from pipeline.terminal.console import say, say_unused
 from pipeline.training.callbacks import Callbacks
 from pipeline.training.preparation import PreparedRun
 
@@ -47,6 +48,8 @@ class Launch:
     """It has got to `checkpoint` itself, at the end of a stage."""
     trainer_steps: int = 0
     """In a branch from a checkpoint of transformers' Trainer, its step. That is where to begin without `checkpoint`."""
+    cpu_precision: CpuPrecision = "fp32"
+    """What `train.precision: auto` means on a CPU, in all processes."""
 
     @property
     def step(self) -> int:
@@ -74,13 +77,18 @@ def start_launch(run: PreparedRun, callbacks: Callbacks, mirror: Mirror | None) 
         raise UserError(f"train.branch_from: {parent.path} {what}. Choose another checkpoint.")
     rollbacks = read_rollbacks(folder, own.manifest.state.rollbacks if own else ())
     launch = Launch(
-        launch_id, device, own or parent, rollbacks, trainer_steps=run.origin.timeline(run.recipe).trainer_steps
+        launch_id,
+        device,
+        own or parent,
+        rollbacks,
+        trainer_steps=run.origin.timeline(run.recipe).trainer_steps,
+        cpu_precision=_agreed_cpu_precision(run, device),
     )
     sampler = launch.sampler(run)
     barrier()  # all have read the folder as it was
     if processes.is_main:
         _remove_stale_configs(run)  # first, or after a kill they would pass for those of the record's stages
-        _write_record(run, sampler)
+        _write_record(run, launch, sampler)
         write_text(folder.recipe, dump_recipe(run.recipe))
         _write_setup(run)
         _rewind_records(run, launch)
@@ -130,7 +138,19 @@ def _newest_whole_checkpoint(run: PreparedRun, mirror: Mirror | None) -> Checkpo
     return Checkpoint(found.path) if found else None  # `found` may have cached the manifest of one that was replaced
 
 
-def _write_record(run: PreparedRun, sampler: Sampler) -> None:
+def _agreed_cpu_precision(run: PreparedRun, device: torch.device) -> CpuPrecision:
+    """Nodes may have different processors. A new run takes bf16 only if it uses it at once, since it is recorded."""
+    is_in_use = device.type == "cpu" and run.parallelism.resolve(run.recipe).train.precision == "auto"
+    wants_bf16 = run.cpu_precision == "bf16" and (is_in_use or run.folder.has_progress)
+    agreed: CpuPrecision = "bf16" if all(from_every_process(wants_bf16)) else "fp32"
+    if is_in_use and run.recipe.train.cpu_precision not in ("auto", agreed):
+        say_unused("train.cpu_precision", f"the run has begun, and keeps {agreed}. train.precision would change that")
+    if is_in_use and agreed == "bf16" and not has_fast_bf16():
+        say("warning: this run is in bf16, which is slow on this processor. train.precision=fp32 would be faster.")
+    return agreed
+
+
+def _write_record(run: PreparedRun, launch: Launch, sampler: Sampler) -> None:
     earlier = run.folder.read_record() if run.folder.has_progress else None
     hubs = {str(source.hub) for source in run.recipe.trained_sources.values() if is_hub_name(source.hub)}
     record = RunRecord(
@@ -147,6 +167,8 @@ def _write_record(run: PreparedRun, sampler: Sampler) -> None:
     )
     if run.recipe.stages:
         record["mixtures"] = sampler.use_by_stage()
+    if launch.cpu_precision == "bf16":
+        record["bf16_on_cpu"] = True
     run.folder.write_record(record)
 
 

@@ -40,7 +40,7 @@ def build_trainer(
     parallelism, device, first_step = run.parallelism, launch.device, launch.step + 1
     sampler = launch.sampler(run)
     stage, config = sampler.timeline.stage_at(first_step), run.config_at(first_step)
-    recipe = parallelism.resolve(run.recipe.during(stage))
+    recipe = parallelism.resolve(run.recipe.during(stage)).with_train(cpu_precision=launch.cpu_precision)
     tuned = autotune(recipe, config, parallelism, device, stage.steps, run.has_conversations(stage))
     recipe, spec = tuned.recipe, tuned.spec
     evaluation = recipe.eval.model_copy(update={"every_steps": validation_interval(recipe, sampler, stage)})

@@ -53,6 +53,8 @@ def without_effect(recipe: Recipe, config: ModelConfig | None) -> Iterator[tuple
     optimizer, is_branch = recipe.optimizer, recipe.train.branch_from is not None
     if recipe.train.on_spike != "rollback":
         yield "train.max_rollbacks", "train.on_spike is not rollback"
+    if recipe.train.precision != "auto":
+        yield "train.cpu_precision", f"train.precision is {recipe.train.precision}"
     if not is_branch:
         yield "optimizer.branch_ramp_steps", "train.branch_from is not set"
     if is_branch or recipe.model.init_from:

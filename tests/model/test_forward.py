@@ -70,7 +70,7 @@ def gradients(model):
     ],
 )
 def test_the_collators_batch_gives_stock_transformers_our_loss_and_gradients(settings, changes, onednn, monkeypatch):
-    monkeypatch.setattr(matmul, "ONEDNN", onednn and torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(matmul, "uses_onednn", lambda: onednn and matmul._onednn_keeps_every_bit())
     stock, ours = stock_and_ours(settings, **changes)
     batch = ShiftCollator()([{"input_ids": torch.randint(50, (length,))} for length in (17, 17, 6)])
     expected = stock(**batch).loss
@@ -79,13 +79,6 @@ def test_the_collators_batch_gives_stock_transformers_our_loss_and_gradients(set
         (expected + loss).backward()
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(gradients(ours.model), gradients(stock))
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-def test_torchs_private_onednn_operator_is_still_there_and_its_absence_is_noticed(monkeypatch):
-    assert matmul.onednn_works()
-    monkeypatch.setattr(matmul, "_onednn_linear", lambda *tensors: torch.ops.mkldnn.no_such_operator())
-    assert not matmul.onednn_works()
 
 
 @pytest.mark.slow
@@ -134,6 +127,7 @@ def test_attention_is_told_to_be_causal_and_given_no_mask(changes, monkeypatch):
         return attend(*tensors, **options)
 
     _, ours = stock_and_ours(**changes)
+    monkeypatch.setattr(attention, "LONGEST_UNFUSED_ON_CPU", 0)  # as on a GPU
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
     hidden_states(ours, torch.ones(2, 16, dtype=torch.long))
     assert calls == [(None, True)] * 2
@@ -188,6 +182,7 @@ def test_variable_length_attention_is_one_call_with_the_same_logits_and_gradient
         return torch.nested.nested_tensor_from_jagged(torch.cat(outputs), tensors[0].offsets()).transpose(1, 2)
 
     monkeypatch.setattr(attention, "scaled_dot_product_attention", attend)
+    monkeypatch.setattr(attention, "LONGEST_UNFUSED_ON_CPU", 0)  # as on a GPU
     for varlen in (False, True):
         monkeypatch.setattr(attention, "Documents", lambda positions, _, varlen=varlen: documents(positions, varlen))
         _, ours = stock_and_ours(ForwardSettings(mask_documents=True), **changes)
@@ -236,6 +231,17 @@ def test_the_gpus_masking_kernel_skips_tiles_between_documents():
     tokens[0, 256] = START
     tiles = attention.block_mask(batch_of(tokens, start_id=START).positions).to_dense()[0, 0]
     assert tiles.tolist() == [[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 1, 1]]
+
+
+@pytest.mark.parametrize("length", [257, 600, attention.LONGEST_UNFUSED_ON_CPU + 1])
+@ARCHITECTURES
+def test_rows_of_several_tiles_and_rows_for_the_fused_kernel_have_stocks_gradients(changes, length):
+    stock, ours = stock_and_ours(block_size=length, **changes | {"n_layer": 1})
+    tokens = torch.randint(50, (2, length))
+    expected, loss = stock(tokens, labels=tokens, shift_labels=tokens).loss, summed_loss(ours, tokens, tokens)
+    (expected + loss / tokens.numel()).backward()
+    torch.testing.assert_close(loss / tokens.numel(), expected)
+    torch.testing.assert_close(gradients(ours.model), gradients(stock))
 
 
 def test_blocks_of_8192_tokens_work():

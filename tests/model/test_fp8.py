@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from pipeline import UserError, load_recipe
 from pipeline.cluster.plan import make_plan
-from pipeline.model import fp8, matmul
+from pipeline.model import fp8, linear
 from pipeline.model.weights import empty_model, fill, initial_weights
 from tests.runs_for_tests import LLAMA, curve, metrics, model_config, train_here
 
@@ -45,9 +45,8 @@ def test_a_converted_conv1d_computes_what_torchaos_own_linear_layer_does(torchao
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     config = model_config()
-    model = matmul.speed_up(
-        fill(empty_model(config.to_transformers()), initial_weights(config, 0)), always=True
-    ).train()
+    model = fill(empty_model(config.to_transformers()), initial_weights(config, 0)).train()
+    linear.replace_layers(model)
     fp8.convert(model, emulate=True)
     ours, theirs = model.transformer.h[0].mlp.c_fc, torch.nn.Linear(32, 128)
     theirs.load_state_dict({"weight": ours.weight.T, "bias": ours.bias.data.normal_()})

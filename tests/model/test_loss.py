@@ -8,7 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from pipeline.model import loss as chunked
-from pipeline.model import matmul
 from pipeline.model.loss import TiledHead, WholeHead, choose_head
 
 FP32_HEADS = [
@@ -40,11 +39,9 @@ def value_and_gradients(loss, hidden, weight, factor):
     return loss.detach().float(), *torch.autograd.grad(loss * factor, (hidden, weight))
 
 
-@pytest.mark.parametrize("onednn", [False, True][: 1 + torch.backends.mkldnn.is_available()])
 @pytest.mark.parametrize("spread", [1, 50])
 @pytest.mark.parametrize("head", FP32_HEADS, ids=str)
-def test_loss_and_gradients_equal_plain_cross_entropy(head, spread, onednn, monkeypatch):
-    monkeypatch.setattr(matmul, "ONEDNN", onednn)
+def test_loss_and_gradients_equal_plain_cross_entropy(head, spread):
     hidden, weight, labels = problem(spread)
     ours = value_and_gradients(next_token_loss(hidden, weight, labels, head, chunk_tokens=16), hidden, weight, 0.37)
     expected = value_and_gradients(plain(hidden, weight, labels), hidden, weight, 0.37)
@@ -94,8 +91,7 @@ def test_no_tensor_is_as_large_as_the_batchs_logits():
 
 
 @pytest.mark.parametrize("head", FP32_HEADS[:3], ids=str)
-def test_validation_does_one_matmul_and_forms_no_gradient(head, monkeypatch):
-    monkeypatch.setattr(matmul, "ONEDNN", False)
+def test_validation_does_one_matmul_and_forms_no_gradient(head):
     with torch.no_grad(), FlopCounterMode(display=False) as flops, torch.profiler.profile() as profile:
         next_token_loss(*problem(), head)
     assert flops.get_total_flops() == 2 * 48 * 24 * (128 if head == WholeHead(multiple=64) else 101)
@@ -117,8 +113,7 @@ def test_a_soft_cap_and_a_z_loss_have_the_gradients_of_their_formulas(head, cap,
 
 
 @pytest.mark.parametrize("labelled", [0, 21])
-def test_unlabelled_positions_skip_the_output_layer(labelled, monkeypatch):
-    monkeypatch.setattr(matmul, "ONEDNN", False)
+def test_unlabelled_positions_skip_the_output_layer(labelled):
     hidden, weight, labels = problem()
     labels = labels if labelled else torch.full_like(labels, -100)
     with FlopCounterMode(display=False) as flops:

@@ -161,9 +161,8 @@ def train_on_rounded_weights(*overrides):
 
 
 @needs_deepspeed
-def test_zero_in_bf16_computes_with_rounded_weights_but_updates_and_sums_in_fp32(reference, monkeypatch):
+def test_zero_in_bf16_computes_with_rounded_weights_but_updates_and_sums_in_fp32(reference):
     """The launch is a user's own, with DeepSpeed JSONs of the usual kind, which ask for bf16."""
-    monkeypatch.setenv("PIPELINE_MATMUL", "torch")  # the stock linear layers, as on a GPU, which need autocast
     stages = {f"zero{stage}": {"stage": stage} for stage in (1, 2, 3)}
     stages["zero2-offload"] = {"stage": 2, "cpu_offload": True, "round_robin_gradients": True}
     stages["zero3-offload"] = {"stage": 3, "offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}

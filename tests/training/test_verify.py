@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from pipeline import RunFailed
-from pipeline.model import attention, comparison, forward, loss, matmul
+from pipeline.model import attention, comparison, forward, gelu, loss
 from pipeline.model.comparison import compare_with_stock
 from pipeline.model.forward import ForwardSettings
 from pipeline.model.weights import empty_model, fill, initial_weights
@@ -43,9 +43,8 @@ def fail_to_compile(monkeypatch):
     monkeypatch.setattr(loss, "compile_once", broken)
 
 
-def spoil_the_matmul_kernel(monkeypatch):
-    monkeypatch.setattr(matmul, "ONEDNN", True)
-    monkeypatch.setattr(matmul, "_onednn_linear", lambda x, w, b: torch.nn.functional.linear(x, w))  # no bias
+def spoil_a_tuned_kernel(monkeypatch):
+    monkeypatch.setattr(gelu, "_gate", torch.sigmoid)
 
 
 def spoil_the_fused_losss_gradient(monkeypatch):
@@ -57,7 +56,7 @@ def spoil_the_fused_losss_gradient(monkeypatch):
     ("plant", "compiled", "path", "problem"),
     [
         (fail_to_compile, True, "not compiled, tuned kernels", "RuntimeError: CppCompileError: no compiler"),
-        (spoil_the_matmul_kernel, False, "not compiled, standard kernels", "the loss differs"),
+        (spoil_a_tuned_kernel, False, "not compiled, standard kernels", "the loss differs"),
         (spoil_the_fused_losss_gradient, False, "not compiled, unfused kernels", "gradients by up to 2.0e-02"),
     ],
 )
