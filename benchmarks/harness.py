@@ -2,11 +2,12 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -38,9 +39,11 @@ class Finished:
 
 
 @contextmanager
-def scratch() -> Iterator[None]:
-    """A temporary working directory, with a token cache of its own."""
-    with TemporaryDirectory() as folder, chdir(folder):
+def scratch(keep: Path | None = None) -> Iterator[None]:
+    """A working directory with a token cache of its own: `keep`, or a temporary one."""
+    if keep:
+        keep.mkdir(parents=True, exist_ok=True)
+    with nullcontext(keep.resolve()) if keep else TemporaryDirectory() as folder, chdir(folder):
         os.environ["PIPELINE_CACHE"] = f"{folder}/cache"
         yield
 
@@ -119,4 +122,11 @@ def order_of(streams: Sequence[TokenStream], block_size: int) -> CursorOrder:
 
 def describe_machine() -> str:
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "accelerate"))
-    return f"{platform.machine()}, {Processes().cores} cores; {packages}"
+    return f"{_processor()}, {Processes().cores} cores; {packages}"
+
+
+def _processor() -> str:
+    """A virtual machine's often has no model name, but its family tells Zen 3 and 4 (25) from Zen 5 (26)."""
+    info = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"^(model name|cpu family)\s*: (.*)", info.read_text() if info.exists() else "", re.M))
+    return f"{fields['model name']} (family {fields['cpu family']})" if len(fields) == 2 else platform.machine()

@@ -1,85 +1,96 @@
-"""`ladder`'s forecasts beside the real losses, for three recipes that its method was not developed on.
+"""`ladder`'s forecasts beside the real losses.
 
-    python benchmarks/ladder.py tinyshakespeare.txt
+    python benchmarks/ladder.py tinyshakespeare.txt wikitext2-raw-test.txt
 
-Every run trains in this process, since for runs this small the imports would take longer than the training.
+The method was developed on the recipes of `--tuning`. The others differ from them in text, model and optimizer, and are
+only for scoring it. Every run is trained as `sweeps.py` says.
 """
 
 import argparse
-from contextlib import chdir
+import statistics
+import sysconfig
 from pathlib import Path
 
-from harness import describe_machine, scratch
+from harness import describe_machine
+from sweeps import QUIET, trainer
 
-from pipeline import load_recipe, train
+from pipeline import load_recipe
+from pipeline.experiments.grid import make_run
 from pipeline.experiments.ladder import ladder, make_ladder
-from pipeline.report.forecast import LadderResult
 from pipeline.runs.folder import RunFolder
 
-QUIET = ["trackers=[]", "eval={samples: 0, every_steps: null, max_tokens: 32768}", "train.compile=false"]
+ADAMW = "optimizer={name: adamw, lr: 3e-3, betas: [0.9, 0.99], weight_decay: 0.1, schedule: cosine}"
+ADAMW_WSD = "optimizer={name: adamw, lr: 2e-3, schedule: wsd, decay_fraction: 0.3}"
 
 
-def recipes(text: Path) -> dict[str, tuple[str, list[str]]]:
-    adamw = "optimizer={name: adamw, lr: 3e-3, betas: [0.9, 0.99], schedule: cosine, warmup_steps: 50}"
-    python = "data={sources: [{files: 'python://stdlib', max_tokens: 3M}], tokenizer: {train: 2048, sample_bytes: 4M}}"
+def recipes(plays: Path, wiki: Path, tuning: bool) -> dict[str, list[str]]:
+    """Each as overrides of `tiny`, which is GPT-2 with Muon and `wsd`."""
+    packages = sysconfig.get_path("purelib")
+    python, sympy, pandas = "python://stdlib", f"{packages}/sympy/**/*.py", f"{packages}/pandas/**/*.py"
+    headers = f"{packages}/torch/include/c10/**/*.h"
+
+    def run(text: object, vocabulary: int | None, shape: tuple[str, int, int], steps: int, batch: int) -> list[str]:
+        tokenizer = f"{{train: {vocabulary}}}" if vocabulary else "bytes"
+        return [
+            "small_corpus=null",
+            f"data={{sources: '{text}', tokenizer: {tokenizer}, validation: 0.05}}",
+            "model={{architecture: {}, n_layer: {}, n_embd: {}}}".format(*shape),
+            f"train={{steps: {steps}, batch_tokens: {batch}}}",
+        ]
+
+    if tuning:
+        return {
+            "the demo": [],
+            "plays, bytes, Muon": run(plays, None, ("gpt2", 4, 128), 400, 1024),
+            "plays, bytes, AdamW": [*run(plays, None, ("gpt2", 3, 96), 800, 768), ADAMW],
+            "plays, BPE, Qwen3": run(plays, 1024, ("qwen3", 2, 128), 300, 1024),
+            "Python, BPE, Llama": run(python, 2048, ("llama", 3, 128), 400, 1024),
+            "Python, bytes, Llama": run(python, None, ("llama", 2, 96), 1000, 1024),
+            "Python, BPE, AdamW": [*run(python, 4096, ("gpt2", 2, 128), 400, 1024), ADAMW_WSD],
+            "SymPy, BPE, Muon": run(sympy, 512, ("gpt2", 2, 96), 600, 2048),
+        }
     return {
-        "muon": ("shakespeare", [f"data.sources={text}"]),
-        "adamw": (
-            "shakespeare",
-            [
-                f"data.sources={text}",
-                "model={n_layer: 3, n_embd: 96}",
-                "train={tokens: 768K, batch_tokens: 768}",
-                adamw,
-            ],
-        ),
-        "llama": ("llama-tiny", [python, "train.steps=400", "train.batch_tokens=1024"]),
+        "WikiText, bytes, GPT-2, Muon": run(wiki, None, ("gpt2", 3, 128), 600, 1024),
+        "WikiText, bytes, Llama, AdamW": [*run(wiki, None, ("llama", 2, 112), 700, 1024), ADAMW],
+        "WikiText, BPE, GPT-2, AdamW with `wsd`": [*run(wiki, 2048, ("gpt2", 2, 128), 400, 1024), ADAMW_WSD],
+        "pandas, BPE, Qwen3, Muon": run(pandas, 1024, ("qwen3", 3, 96), 400, 2048),
+        "pandas, bytes, GPT-2, Muon": run(pandas, None, ("gpt2", 2, 160), 600, 1024),
+        "pandas, BPE, GPT-2, AdamW": [*run(pandas, 4096, ("gpt2", 3, 96), 600, 1024), ADAMW],
+        "C++, BPE, Llama, Muon": run(headers, 2048, ("llama", 2, 128), 450, 1024),
+        "C++, bytes, Qwen3, AdamW with `wsd`": [*run(headers, None, ("qwen3", 4, 96), 600, 1024), ADAMW_WSD],
     }
-
-
-def climb(recipe: str, overrides: list[str], budget: float, output: str) -> LadderResult:
-    for run in make_ladder(recipe, overrides, budget, output).runs:
-        run.write_recipe()
-        train(run.recipe)
-    return ladder(recipe, overrides, budget=budget, output=output)
 
 
 def seconds(run_dir: str) -> float:
     return RunFolder(Path(run_dir)).read_summary()["seconds"]
 
 
-def row(name: str, result: LadderResult) -> str:
-    forecast, actual = result.forecast, result.recipe.val_loss
-    time_share = sum(seconds(rung.run_dir) for rung in result.rungs) / seconds(result.recipe.run_dir)
-    cells = [name, f"{result.spent:.3f}", f"{time_share:.2f}", f"{forecast.val_loss:.3f}"]
-    cells += [f"{forecast.low:.3f} to {forecast.high:.3f}", f"{actual:.3f}", f"{forecast.val_loss / actual - 1:+.1%}"]
-    return f"| {' | '.join(cells)} |"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("text", type=lambda path: Path(path).resolve())
-    parser.add_argument("--only", nargs="+", choices=list(recipes(Path())), help="by default all three")
-    parser.add_argument("--budgets", nargs="+", type=float, default=[0.25, 0.01])
-    parser.add_argument("--best", action="store_true", help="also train the size that the first budget finds best")
+    parser.add_argument("plays", type=lambda path: Path(path).resolve())
+    parser.add_argument("wiki", type=lambda path: Path(path).resolve())
+    parser.add_argument("--tuning", action="store_true", help="the recipes that are for developing the method")
+    parser.add_argument("--budget", type=float, default=0.25)
     parser.add_argument("--keep", type=Path, help="a folder to keep the runs in, and to carry on from")
     options = parser.parse_args()
     print(f"{describe_machine()}\n\n| Recipe | FLOPs | Time | Forecast | Interval | Actual | Error |\n{'|---' * 7}|")
-    if options.keep:
-        options.keep.mkdir(parents=True, exist_ok=True)
-    with chdir(options.keep) if options.keep else scratch():
-        for name in options.only or recipes(options.text):
-            recipe, overrides = recipes(options.text)[name]
-            overrides = [*overrides, *QUIET, f"run_dir={name}"]
-            train(load_recipe(recipe, overrides))
-            results = [climb(recipe, overrides, budget, f"{name}-{budget}") for budget in options.budgets]
-            print(*(row(name, result) for result in results), sep="\n", flush=True)
-            if options.best:
-                best = results[0].best_size
-                actual = train(load_recipe(recipe, [*overrides, *best.overrides, f"run_dir={name}-best"])).summary
-                label = f"{name}, best size: n_embd {best.n_embd}, {best.tokens:,} tokens"
-                error = best.val_loss / actual["val_loss"] - 1
-                print(f"| {label} | | | {best.val_loss:.3f} | | {actual['val_loss']:.3f} | {error:+.1%} |", flush=True)
+    errors = []
+    with trainer(options.keep) as train_all:
+        for name, overrides in recipes(options.plays, options.wiki, options.tuning).items():
+            overrides = [*overrides, *QUIET, "eval.max_tokens=32768"]
+            whole = make_run(load_recipe("tiny", overrides), {"recipe": name}, 0, Path("whole"))
+            overrides, output = [*overrides, f"run_dir='{whole.recipe.run_dir}'"], f"{whole.name}-{options.budget}"
+            train_all([whole, *reversed(make_ladder("tiny", overrides, options.budget, output).runs)])
+            result = ladder("tiny", overrides, budget=options.budget, output=output)
+            forecast, actual = result.forecast, result.recipe.val_loss
+            errors.append(forecast.val_loss / actual - 1)
+            time_share = sum(seconds(rung.run_dir) for rung in result.rungs) / seconds(result.recipe.run_dir)
+            cells = [name, f"{result.spent:.3f}", f"{time_share:.2f}", f"{forecast.val_loss:.3f}"]
+            cells += [f"{forecast.low:.3f} to {forecast.high:.3f}", f"{actual:.3f}", f"{errors[-1]:+.1%}"]
+            print(f"| {' | '.join(cells)} |", flush=True)
+    print(
+        f"\nThe median error is {statistics.median(map(abs, errors)):.1%}, and the worst {max(errors, key=abs):+.1%}."
+    )
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ seconds are those of one core while the others are busy, validation included.
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import chdir, contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +18,11 @@ from pipeline.data.corpus import prepare
 from pipeline.experiments.grid import ExperimentRun, Grid, make_grid
 from pipeline.runtime.processes import Processes
 
-QUIET = ["trackers=[]", "eval={samples: 0, every_steps: null, target_loss: null}", "train.compile=false"]
+QUIET = [
+    "trackers=[]",
+    "eval={samples: 0, every_steps: null, target_loss: null}",
+    "train={compile: false, precision: fp32}",
+]
 
 
 @dataclass(frozen=True)
@@ -34,15 +38,13 @@ class Sweep:
 
 
 @contextmanager
-def trainer(keep: Path | None) -> Iterator[Callable[[Sequence[Sweep]], None]]:
-    """A function that trains sweeps of one corpus, in `keep` or in a temporary folder. Finished runs are left alone."""
+def trainer(keep: Path | None) -> Iterator[Callable[[Sequence[Sweep | ExperimentRun]], None]]:
+    """A function that trains sweeps or runs of one corpus, in `keep` or in a temporary folder. Finished runs are left alone."""
     cores, os.environ["PIPELINE_THREADS"] = Processes().cores, "1"
-    if keep:
-        keep.mkdir(parents=True, exist_ok=True)
-    with chdir(keep) if keep else scratch(), multiprocessing.get_context("spawn").Pool(cores) as pool:
+    with scratch(keep), multiprocessing.get_context("spawn").Pool(cores) as pool:
 
-        def train_all(sweeps: Sequence[Sweep]) -> None:
-            runs = [run for each in sweeps for run in each.grid().runs]
+        def train_all(wanted: Sequence[Sweep | ExperimentRun]) -> None:
+            runs = [run for each in wanted for run in (each.grid().runs if isinstance(each, Sweep) else [each])]
             for run in runs:
                 run.refuse_changed_recipe()
                 if run.folder.has_progress and run.changed_data():

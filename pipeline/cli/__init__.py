@@ -1,5 +1,7 @@
 """The command line: parse, call the library, print. Commands import the library late, to keep `--help` quick."""
 
+import atexit
+import gc
 import io
 import sys
 import time
@@ -42,6 +44,7 @@ def _options(
 
 
 def main() -> None:
+    _collect_garbage_seldom()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a result is worth more than the letters that a locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -50,6 +53,13 @@ def main() -> None:
         _exit(error, 2)
     except (RunFailed, OSError) as error:
         _exit(error, 1)
+
+
+def _collect_garbage_seldom() -> None:
+    """Looking for cycles among the objects of torch and transformers would take a quarter of a short command's time:
+    in full collections while they are imported, and again at exit."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
 
 
 def _exit(error: Exception, code: int) -> NoReturn:

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from pipeline.errors import UserError
-from pipeline.model import attention, gelu
 from pipeline.model.loading import LoadedModel, load_model
 from pipeline.model.location import trained_context
 from pipeline.model.rotary import sets_of_type
@@ -19,12 +18,7 @@ _NO_CHECKPOINT, _GONE = -1, -2  # in place of a step
 
 
 def load(model: Model) -> LoadedModel:
-    if isinstance(model, LoadedModel):
-        return model
-    loaded = load_model(model)
-    gelu.speed_up(loaded.model)
-    attention.speed_up(loaded.model)
-    return loaded
+    return model if isinstance(model, LoadedModel) else load_model(model)
 
 
 def load_together(model: Model) -> LoadedModel:

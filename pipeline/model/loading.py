@@ -13,6 +13,7 @@ from transformers.utils import logging
 
 from pipeline.errors import UserError
 from pipeline.listing.hub_client import optional_model_file
+from pipeline.model import attention, gelu
 from pipeline.model.config import config_of_bare_weights
 from pipeline.model.end_tokens import document_end_id, in_vocabulary
 from pipeline.model.location import ModelLocation, locate, read_generation_config, reporting_failures
@@ -47,6 +48,8 @@ class LoadedModel:
 def load_model(name: str | Path, device: torch.device | None = None) -> LoadedModel:
     location = locate(name)
     model = read_model(location).to(device or pick_device())
+    gelu.speed_up(model)
+    attention.speed_up(model)
     tokenizer, generation = load_tokenizer(location.files), model.generation_config
     if generation.eos_token_id is not None and not in_vocabulary(generation.eos_token_id, tokenizer):
         generation.eos_token_id = document_end_id(tokenizer)

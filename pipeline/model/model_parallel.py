@@ -1,6 +1,7 @@
 """Whether a model can be split as a launch asks. Sizes are counted, and the rest is tried in threads."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from threading import Barrier
@@ -22,7 +23,7 @@ from pipeline.recipe import Recipe
 from pipeline.runtime.mesh import Dimension, Mesh
 from pipeline.runtime.processes import Processes
 
-_LENGTH, _INNER_WIDTH = 12, 16
+_LENGTH, _INNER_WIDTH, _HEAD_WIDTH = 12, 16, 16
 
 
 def check_launch(recipe: Recipe, config: ModelConfig, parallelism: Parallelism) -> None:
@@ -115,6 +116,16 @@ class _ThreadGroup(ProcessGroup):
 
 @lru_cache(maxsize=16)
 def _agrees(config: ModelConfig, dimension: Dimension, count: int) -> bool:
+    """With narrow heads the trial takes a moment at any size. A family may tie other keys to their width, though."""
+    narrowed = config.changed(n_embd=_HEAD_WIDTH * config.shape.n_head, head_dim=_HEAD_WIDTH)
+    if config.shape.n_embd > _HEAD_WIDTH * config.shape.n_head:
+        with suppress(Exception):
+            if _agrees_in_threads(narrowed, dimension, count):
+                return True
+    return _agrees_in_threads(config, dimension, count)
+
+
+def _agrees_in_threads(config: ModelConfig, dimension: Dimension, count: int) -> bool:
     """Whether `count` threads give one process's hidden states, and its gradients of norms, biases and routers."""
     narrow = {name: _INNER_WIDTH * count for name in EXPERT_WIDTHS if getattr(config.meta_model.config, name, None)}
     config = config.shallow.with_values(**narrow)

@@ -1,5 +1,7 @@
 """Users' own code, named in a recipe as `module:name`."""
 
+import atexit
+import gc
 import importlib
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ from pipeline.errors import UserError
 
 def import_named(reference: str, key: str) -> Any:
     """The module is looked for in the working directory too, as it would be under `python -m`."""
+    atexit.unregister(gc.freeze)  # The command line skips the last collection, which may close this module's files.
     module_name, _, name = reference.partition(":")
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
