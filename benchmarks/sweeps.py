@@ -39,7 +39,7 @@ class Sweep:
 
 @contextmanager
 def trainer(keep: Path | None) -> Iterator[Callable[[Sequence[Sweep | ExperimentRun]], None]]:
-    """A function that trains sweeps or runs of one corpus, in `keep` or in a temporary folder. Finished runs are left alone."""
+    """A function that trains the unfinished of some sweeps or runs of one corpus, in `keep` or a temporary folder."""
     cores, os.environ["PIPELINE_THREADS"] = Processes().cores, "1"
     with scratch(keep), multiprocessing.get_context("spawn").Pool(cores) as pool:
 

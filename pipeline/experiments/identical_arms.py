@@ -19,10 +19,10 @@ from pipeline.recipe.schema.model import CONFIG_KEYS
 from pipeline.report.settings import differences, flatten
 from pipeline.runs.branching import find_origin
 from pipeline.runs.epochs import with_length_for_corpus
-from pipeline.training.unused_settings import SCHEDULE_KEYS, without_effect
+from pipeline.training.unused_settings import MUON_KEYS, SCHEDULE_KEYS, without_effect
 
 _SCHEDULE_KEYS = tuple(f"optimizer.{key}" for key in (*SCHEDULE_KEYS, "branch_ramp_steps"))
-_MUON_KEYS = ("optimizer.muon_lr", "optimizer.muon_momentum", "optimizer.muon_weight_decay")
+_MUON_KEYS = tuple(f"optimizer.{key}" for key in MUON_KEYS)
 _CONFIG_KEYS = tuple(f"model.{key}" for key in (*CONFIG_KEYS, "architecture", "config", "config_from"))
 _ONLY_EXPORTED = ("use_cache", "reorder_and_upcast_attn")
 _SAMPLED_STEPS = 100

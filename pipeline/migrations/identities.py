@@ -20,6 +20,8 @@ _BEFORE_THE_KEY: Mapping[str, Any] = {
     "optimizer.warmup_fraction": None,
     "optimizer.decay": ["matrices", "embeddings"],
     "optimizer.base_width": None,
+    "optimizer.base_batch_tokens": None,
+    "optimizer.base_tokens": None,
     "optimizer.branch_ramp_steps": 0,
     "optimizer.schedule_tokens": None,
     "optimizer.schedule_lags": None,

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from pipeline.recipe import OptimizerSettings
+from pipeline.recipe.scaling import scaled_to_run
 from pipeline.recipe.schema.stages import Stage, stage_at, tokens_through
 
 _DEFAULT_WARMUP_SHARE = 0.02
@@ -39,13 +41,18 @@ class Schedule:
         given = self.settings.schedule_lags
         return self.settings.schedule == "linear" if given is None else given
 
+    @cached_property
+    def scaled_settings(self) -> OptimizerSettings:
+        """What the optimizer is given. They go by the schedule's length, which stays if a run gains a stage."""
+        return scaled_to_run(self.settings, self.stages[0].batch_tokens, self.span) if self.stages else self.settings
+
     def learning_rates(self, step: int) -> dict[str, float]:
         """`lr` and `muon_lr` at `step`, which counts from 1 to `steps`."""
         ramp_end = min(self.steps, self.branch_step + self.settings.branch_ramp_steps)
         if self.parent_learning_rates and step < ramp_end:
             done, end = (step - self.branch_step) / (ramp_end - self.branch_step), self.learning_rates(ramp_end)
             return {key: start + done * (end[key] - start) for key, start in self.parent_learning_rates.items()}
-        return {key: getattr(self.settings, key) * self._share_of_peak(step) for key in ("lr", "muon_lr")}
+        return {key: getattr(self.scaled_settings, key) * self._share_of_peak(step) for key in ("lr", "muon_lr")}
 
     def _share_of_peak(self, step: int) -> float:
         if self.stages and (stage := stage_at(self.stages, step)).lr:

@@ -21,7 +21,8 @@ from pipeline.model.end_tokens import as_ids, document_end_id
 from pipeline.model.families import STOCK_TYPES, find_family
 from pipeline.model.introspection import routers
 from pipeline.model.loading import has_bare_weights, open_pretrained, published_config
-from pipeline.model.local_attention import with_local_attention
+from pipeline.model.local_gpt2 import with_local_gpt2_attention
+from pipeline.model.local_rotary import with_local_rotary_attention
 from pipeline.model.location import (
     OWN_FAMILY,
     TRAINED_CONTEXT,
@@ -173,7 +174,9 @@ def _as_inherited(config: ModelConfig, inherited: Inherited) -> ModelConfig:
 def initial_state(recipe: Recipe, config: ModelConfig, tokenizer: Tokenizer) -> InitialState:
     if (name := recipe.model.init_from) is None:
         weights = scaled_weights(initial_weights(config, recipe.seed), config, recipe.optimizer.base_width)
-        weights = with_local_attention(weights, config) if recipe.model.init == "local" else weights
+        if recipe.model.init == "local":
+            aim = with_local_gpt2_attention if config.family.model_type == "gpt2" else with_local_rotary_attention
+            weights = aim(weights, config)
         return InitialState(weights, even_hash_tables(config.meta_model))
     pretrained = open_pretrained(recipe.model, probe=False)
     own, rows = _own_tokenizer(recipe, name), pretrained.get_input_embeddings().weight.shape[0]

@@ -12,7 +12,7 @@ from pipeline.runs.sampler import Sampler
 from pipeline.runtime.devices import device_name
 from pipeline.terminal.console import say, say_unused
 from pipeline.training.best_step import may_overfit
-from pipeline.training.unused_settings import unused_settings
+from pipeline.training.unused_settings import MUON_KEYS, unused_settings
 
 _MANY_EPOCHS = 10
 _LEARNING_RATE_JUMP = 1.25
@@ -30,6 +30,9 @@ def announce_run(recipe: Recipe, config: ModelConfig, sampler: Sampler) -> None:
     for use in uses:
         epochs = f"{use['epochs']:,.2f} epochs of its {use['tokens']:,} tokens"
         say(f"  {use['name']}: {use['share']:.1%} of the mixture, {epochs}")
+    if (scaled := schedule.scaled_settings) != schedule.settings:
+        keys = ["lr", "weight_decay", *(MUON_KEYS if scaled.name == "muon" else ())]
+        say(f"  scaled to this batch and length: {', '.join(f'{key} {getattr(scaled, key):.3g}' for key in keys)}")
     if schedule.warmup_steps >= steps and not stages[0].lr:
         say(
             f"warning: optimizer.warmup_steps is {schedule.warmup_steps:,} and the run has {steps:,} steps, so the "

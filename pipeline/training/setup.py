@@ -41,6 +41,7 @@ def build_trainer(
     sampler = launch.sampler(run)
     stage, config = sampler.timeline.stage_at(first_step), run.config_at(first_step)
     recipe = parallelism.resolve(run.recipe.during(stage)).with_train(cpu_precision=launch.cpu_precision)
+    recipe = recipe.model_copy(update={"optimizer": sampler.timeline.schedule.scaled_settings})
     tuned = autotune(recipe, config, parallelism, device, stage.steps, run.has_conversations(stage))
     recipe, spec = tuned.recipe, tuned.spec
     evaluation = recipe.eval.model_copy(update={"every_steps": validation_interval(recipe, sampler, stage)})

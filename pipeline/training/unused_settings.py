@@ -16,6 +16,7 @@ SCHEDULE_KEYS = (
     "decay_fraction",
     "min_lr_fraction",
 )
+MUON_KEYS = ("muon_lr", "muon_momentum", "muon_weight_decay")
 _STEPS_TRIED = 100
 
 
@@ -67,7 +68,7 @@ def without_effect(recipe: Recipe, config: ModelConfig | None) -> Iterator[tuple
     if not optimizer.is_ours:  # A user's own may read any other setting.
         return
     if optimizer.name != "muon":
-        for name in ("muon_lr", "muon_momentum", "muon_weight_decay"):
+        for name in MUON_KEYS:
             yield f"optimizer.{name}", f"optimizer.name is {optimizer.name}"
     elif "matrices" not in optimizer.decay:
         yield "optimizer.muon_weight_decay", "optimizer.decay doesn't have matrices"

@@ -239,6 +239,8 @@ _OTHER_VALUES = {
     "optimizer.lr": [0.002],
     "optimizer.position_lr_fraction": [0.1],
     "optimizer.base_width": [8],
+    "optimizer.base_batch_tokens": [4096],
+    "optimizer.base_tokens": ["1M"],
     "optimizer.clip": [0.01],
     "optimizer.schedule": ["cosine", "wsd"],
     "optimizer.warmup_steps": [60],

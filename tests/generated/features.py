@@ -329,7 +329,7 @@ def muon(case, random):
 
 @feature(chance=0.15)
 def base_width(case, random):
-    case.recipe["optimizer"]["base_width"] = 16
+    case.recipe["optimizer"] |= {"base_width": 16, "base_batch_tokens": 256, "base_tokens": 51200}
 
 
 @feature(chance=0.15)

@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM
 from pipeline import UserError, load_recipe, train
 from pipeline.cli.train import _finished
 from pipeline.cluster.plan import make_plan
-from pipeline.model.local_attention import with_local_attention
+from pipeline.model.local_gpt2 import with_local_gpt2_attention
+from pipeline.model.local_rotary import with_local_rotary_attention
 from pipeline.model.weights import empty_model, fill, initial_weights
 from pipeline.optimizers.optimizer import Optimizer
 from pipeline.recipe import OptimizerSettings
@@ -31,7 +32,8 @@ pytestmark = pytest.mark.usefixtures("project")
 )
 def test_local_heads_start_by_looking_one_to_four_tokens_back(width, heads, length, settings):
     config = model_config(length, 500, n_embd=width, n_head=heads, initializer_range=0.02, **settings)
-    model = fill(empty_model(config.to_transformers()), with_local_attention(initial_weights(config, 0), config))
+    aim = with_local_rotary_attention if "architecture" in settings else with_local_gpt2_attention
+    model = fill(empty_model(config.to_transformers()), aim(initial_weights(config, 0), config))
     model.set_attn_implementation("eager")
     tokens = torch.randint(500, (1, length), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():

@@ -74,7 +74,7 @@ class ModelSettings(Settings):
     initializer_range: Annotated[Positive | None, Decides.RUN] = 0.02
     """The standard deviation of the initial weights."""
     init: Annotated[Literal["normal", "local"], Decides.RUN] = "normal"
-    """How to initialise the weights: `normal`, or [`local`](reference/models.md#initial-weights) for `gpt2`."""
+    """How to initialise the weights: `normal`, or [`local`](reference/models.md#initial-weights) attention."""
     scale_attn_weights: bool | None = True
     """Divide attention scores by the square root of the head size. Only `gpt2` can turn this off."""
     scale_attn_by_inverse_layer_idx: bool | None = False
@@ -121,9 +121,12 @@ class ModelSettings(Settings):
     @model_validator(mode="after")
     def _init_applies(self) -> Self:
         if self.init == "local" and not self.init_from:
-            if self.architecture != "gpt2":
-                raise ValueError(f"has init: local, which is for gpt2, not {self.architecture}. Set init to normal")
-            if self.n_embd and self.n_head and self.n_embd < 8 * self.n_head:
+            if self.architecture not in TUNED_FAMILIES:
+                raise ValueError(
+                    f"has init: local, which is for {', '.join(TUNED_FAMILIES)}, not {self.architecture}. "
+                    "Set init to normal"
+                )
+            if self.n_embd and self.n_head and (self.head_dim or self.n_embd / self.n_head) < 8:
                 raise ValueError("has init: local, which needs heads that are at least 8 wide. Lower n_head")
         return self
 

@@ -122,6 +122,10 @@ class OptimizerSettings(Settings):
     """The weight decay of the matrices that Muon trains."""
     base_width: Count | None = None
     """Turns on muP. Give the `n_embd` at which you tuned the learning rates and `initializer_range`."""
+    base_batch_tokens: Count | None = None
+    """The batch size at which you tuned this section. The run [scales](reference/training.md#scaling) it to its own."""
+    base_tokens: Count | None = None
+    """The length at which you tuned this section. The run scales it to its own."""
     clip: NonNegative = 1.0
     """Gradients are clipped to this global norm. 0 turns clipping off."""
     schedule: Literal["cosine", "linear", "wsd"] = "cosine"

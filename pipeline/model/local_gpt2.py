@@ -1,4 +1,4 @@
-"""`model.init: local`: initial weights with which GPT-2 attends to the last few tokens from its first step.
+"""`model.init: local` for GPT-2: initial weights with which it attends to the last few tokens from its first step.
 
 With random positions, a model spends a good part of its training on finding out which of them are neighbours. Here they
 are sinusoids, in coordinates of their own, so a shift in position is a rotation. A head whose keys are its queries,
@@ -17,7 +17,7 @@ _DISTANCES = 4
 _PEAK_SCORE = 12.0
 
 
-def with_local_attention(weights: Weights, config: ModelConfig) -> Weights:
+def with_local_gpt2_attention(weights: Weights, config: ModelConfig) -> Weights:
     """In the first half of the layers, each head gives half of its coordinates to this. The rest stay random."""
     shape, settings = config.shape, config.settings
     head = shape.n_embd // shape.n_head
