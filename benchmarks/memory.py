@@ -20,6 +20,8 @@ from pipeline.cluster.plan import make_plan
 from pipeline.runtime.hardware import identify
 
 CHECKPOINTING, MUON = "train.gradient_checkpointing=true", "optimizer.name=muon"
+BF16, LLAMA = "train.precision=bf16", "model.architecture=llama"
+STOCK_OUTPUT_LAYER = "model={architecture: bert, config: {is_decoder: true}}"
 # engine, processes, layers, width, vocabulary, block size, blocks a pass, passes, overrides
 CPU_CASES = [
     ("single", 1, 4, 256, GPT2_VOCABULARY, 256, 8, 1, []),
@@ -28,6 +30,11 @@ CPU_CASES = [
     ("single", 1, 8, 256, 257, 512, 16, 1, [CHECKPOINTING]),
     ("single", 1, 8, 512, 257, 128, 4, 2, [MUON, "checkpoint.every_steps=2"]),
     *((name, 2, 8, 512, GPT2_VOCABULARY, 256, 1, 2, []) for name in ("ddp", "zero1", "zero2", "zero3", "fsdp")),
+    ("single", 1, 2, 256, GPT2_VOCABULARY, 256, 8, 1, [STOCK_OUTPUT_LAYER]),
+    ("single", 1, 8, 512, GPT2_VOCABULARY, 512, 4, 1, [BF16]),
+    ("single", 1, 16, 256, 257, 256, 16, 1, [CHECKPOINTING, LLAMA, BF16]),
+    ("single", 1, 4, 256, 257, 2048, 2, 2, [LLAMA]),
+    *((name, 2, 12, 384, 257, 256, 2, 1, [LLAMA]) for name in ("zero1", "zero2", "zero3", "fsdp")),
 ]
 GPU_CASES = [
     ("single", 1, 12, 768, GPT2_VOCABULARY, 1024, 8, 2, []),
@@ -55,7 +62,14 @@ def main() -> None:
             engine, processes, layers, width, vocabulary, block_size, blocks, passes, overrides = cases[case]
             batch_tokens = processes * passes * blocks * block_size
             path = write_recipe(
-                layers, width, vocabulary, block_size, steps=4, batch_tokens=batch_tokens, micro_batch_size=blocks
+                layers,
+                width,
+                vocabulary,
+                block_size,
+                steps=4,
+                batch_tokens=batch_tokens,
+                micro_batch_size=blocks,
+                cpu_precision="fp32",
             )
             launch = "ddp" if engine == "single" else engine
             memory = make_plan(load_recipe(path, overrides), processes, device, launch).chosen.memory

@@ -12,6 +12,7 @@ from pipeline.experiments.proxy_runs import Scaled, choose_rungs
 from pipeline.experiments.running import alone_in, complete
 from pipeline.experiments.scaling_law import CONFIDENCE, Fit, Point, fit
 from pipeline.filesystem.atomic import write_json
+from pipeline.migrations import ladders
 from pipeline.model.probe import check_model
 from pipeline.optimizers.width import width_factors
 from pipeline.planning.inputs import planned_config
@@ -53,6 +54,12 @@ class Ladder:
     @property
     def runs(self) -> list[ExperimentRun]:
         return [_run(rung, self.output) for rung in self.rungs]
+
+    @property
+    def begun_rungs(self) -> int:
+        """How many are in the output folder already, with the heads that they have here."""
+        stored = (run.folder.read_identity().get("model.n_head") for run in self.runs)
+        return sum(heads == rung.shape.n_head for heads, rung in zip(stored, self.rungs, strict=True))
 
     def listed(self, failed: Sequence[ExperimentRun] = (), job_id: str | None = None) -> LadderResult:
         """The rungs as they stand, with no forecast."""
@@ -111,8 +118,15 @@ def make_ladder(recipe: str | Path, overrides: Sequence[str], budget: float, out
     (loaded,) = suit_to_corpus([draft], folder)
     _refuse_what_has_no_ladder(loaded)
     config, assumptions = planned_config(loaded)
-    target = Scaled(loaded, config)
-    return Ladder(target, budget, choose_rungs(target, budget), folder, assumptions)
+
+    def ladder_of(target: Scaled) -> Ladder:
+        return Ladder(target, budget, choose_rungs(target, budget), folder, assumptions)
+
+    planned = ladder_of(Scaled(loaded, config))
+    if planned.begun_rungs < len(list(folder.glob("runs/*"))):
+        as_released = ladder_of(Scaled(loaded, config, ladders.LEAST_HEADS))
+        return as_released if as_released.begun_rungs > planned.begun_rungs else planned
+    return planned
 
 
 def _refuse_what_has_no_ladder(recipe: Recipe) -> None:

@@ -21,7 +21,6 @@ _FULL_LENGTH_BUDGET = 0.25
 _LONG_ENOUGH = 0.75
 _LEAST_STEPS = 10
 _LEAST_WIDTH = 8
-_FEW_HEADS = 4
 # Fields of a config that grow with the model's width, and with that of a head.
 _WIDTHS = re.compile(r"intermediate_size|ffn_(dim|hidden_size)|lora_rank|time_step_rank|embed_proj_dim|lru_width")
 _HEAD_WIDTHS = ("query_pre_attn_scalar", "rotary_dim")
@@ -33,6 +32,8 @@ class Scaled:
 
     recipe: Recipe
     config: ModelConfig
+    least_heads: int | None = None
+    """For `migrations/ladders.py`: how many heads its narrower versions keep."""
     _configs: dict[str, ModelConfig] = field(default_factory=dict, compare=False, repr=False)
     """Those of other widths, each of which takes a while to measure."""
 
@@ -125,13 +126,19 @@ class Scaled:
         return {**keys, "config": config}
 
     def _attention_keys(self, width: float) -> dict[str, int]:
-        """The width and the heads. A narrower model first has fewer heads and, once few are left, narrower ones."""
+        """The width and the heads. A narrower model has fewer heads, and a narrower one only once one is left.
+
+        Narrow heads take longer to learn where to look, which would make every rung worse than its size explains.
+        """
         model, shape, family = self.recipe.model, self.shape, self.config.family
         share = width / shape.n_embd
         attention, heads = share * shape.attention_width, max(1, round(share * shape.n_head))
         if family.field("qk_rope_head_dim"):  # Latent attention's heads have parts that can't be narrowed alike.
             return {"n_embd": _rounded(width), "n_head": heads, "n_kv_head": heads}
-        heads = max(heads, min(shape.n_head, _FEW_HEADS, int(attention / _LEAST_WIDTH)))
+        if self.least_heads:
+            heads = max(heads, min(shape.n_head, self.least_heads, int(attention / _LEAST_WIDTH)))
+        elif heads == 2 > share * shape.n_head:
+            heads = 1
         if model.init == "local":  # which needs heads of some width
             heads = max(1, min(heads, int(attention / _LEAST_WIDTH)))
         group = shape.n_head // (self.config.settings.get("n_kv_head") or shape.n_head)

@@ -23,7 +23,7 @@ from pipeline.runtime.devices import can_compile, compile_once
 
 ATTENTION = "clm_pipeline"
 _STOCK_SDPA, _STOCK_MASK = AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]
-_TILE_QUERIES = {"cpu": 256, "cuda": 1024}
+CPU_TILE_QUERIES, _GPU_TILE_QUERIES = 256, 1024
 # On a CPU, a few batched matmuls are up to twice as fast as the fused kernel, which calls for many small ones. They
 # keep their probabilities for the backward pass, so they are only for rows of up to this length.
 LONGEST_UNFUSED_ON_CPU = 1024
@@ -232,10 +232,10 @@ class _Kernel:
         if not (self.softcap or _is_short_on_cpu(q, k)) and (self.window is None or self.window >= q.shape[2]):
             attended = scaled_dot_product_attention(q, k, v, dropout_p=self.dropout, is_causal=True, scale=self.scale)
             return attended.transpose(1, 2)
-        length, size, tiles = q.shape[2], _TILE_QUERIES.get(q.device.type, 1024), []
+        length, size, tiles = q.shape[2], _GPU_TILE_QUERIES, []
         positions, window = torch.arange(length, device=q.device), self.window or length
         if q.is_cpu:  # Smaller tiles skip more of what is masked, and larger ones make faster matmuls.
-            size = size // 2 if window < size else size
+            size = CPU_TILE_QUERIES // 2 if window < min(length, CPU_TILE_QUERIES) else CPU_TILE_QUERIES
             k, v = k.contiguous(), v.contiguous()  # or each tile would copy its part
         for start, queries in zip(range(0, length, size), q.split(size, dim=2), strict=True):
             seen = slice(max(0, start - window + 1), min(length, start + size))

@@ -60,3 +60,11 @@ def final_norm(model: nn.Module) -> nn.Module | None:
     inside = set(layers(model).modules())
     outside = {name: m for name, m in model.named_modules() if is_norm(m) and m not in inside and "emb" not in name}
     return list(outside.values())[-1] if outside else None
+
+
+def ends_in_one_matrix(model: Any) -> bool:
+    """Whether all that is learned is in its `base_model`, or in a linear output layer. Our loss needs that."""
+    body, head, stored = model.base_model, model.get_output_embeddings(), model.state_dict().keys()
+    learned = {*model.parameters(), *(buffer for name, buffer in model.named_buffers() if name in stored)}
+    inside = {*body.parameters(), *body.buffers(), *head.parameters()}
+    return type(head) is nn.Linear and body is not model and learned <= inside

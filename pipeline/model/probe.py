@@ -18,9 +18,9 @@ from pipeline.errors import UserError
 from pipeline.migrations.model_configs import balances_as_released
 from pipeline.model import attention, experts
 from pipeline.model.config import ModelConfig
-from pipeline.model.introspection import routers
+from pipeline.model.introspection import ends_in_one_matrix, routers
 from pipeline.model.routing import Routers, RouterScores
-from pipeline.model.weights import empty_model, fill, parameter_shapes, persistent_buffers
+from pipeline.model.weights import empty_model, fill, parameter_shapes
 from pipeline.recipe import Recipe
 
 _LENGTH, _SECOND_DOCUMENT, _WINDOW, _VOCABULARY, _SPARE = 14, 5, 4, 256, 4096
@@ -144,10 +144,7 @@ def _output_layer(model: Any, ids: torch.Tensor, expected: torch.Tensor) -> Outp
         with head.register_forward_hook(lambda module, inputs, output: torch.full_like(output, product)):
             return model(input_ids=ids[:, :1], use_cache=False).logits.flatten()[0].item()
 
-    # What is learned outside these two can be taken for a constant, since the probe has only one value of it.
-    learned = {*model.parameters(), *persistent_buffers(model).values()}
-    outside = learned - {*model.base_model.parameters(), *model.base_model.buffers(), *head.parameters()}
-    if type(head) is not torch.nn.Linear or model.base_model is model or outside:
+    if not ends_in_one_matrix(model):
         return None
     scale, far = through(2.0**-20) * 2**20, through(2.0**40)
     layer = OutputLayer(1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, far if far < 2**20 else None)
@@ -166,7 +163,9 @@ def _router_scores(model: Any, name: str, forward: Callable[[], torch.Tensor]) -
     forward()
     if not (scores := recorder.identify_scores()):
         raise UserError(f"model: {name}'s routers don't give one score for each expert, so they can't be balanced.")
-    return RouterScores(0) if balances_as_released(model.config) else scores
+    recorder.scores = RouterScores(0) if balances_as_released(model.config) else scores
+    recorder.take(rows=1)  # so that routers whose outputs don't fit together fail before any data is prepared
+    return recorder.scores
 
 
 def _leaves(tensor: torch.Tensor) -> set[torch.Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from pipeline.model.introspection import experts_per_token, is_experts, is_norm, layers, routers
+from pipeline.model.introspection import ends_in_one_matrix, experts_per_token, is_experts, is_norm, layers, routers
 from pipeline.model.roles import Role
 
 
@@ -47,6 +47,8 @@ class Shape:
     layer_expert_parameters: int
     routed_copies: int
     """How often a token is sent to an expert, over all layers."""
+    holds_all_logits: bool
+    """Whether it needs the stock output layer, which computes a whole micro-batch's logits at once."""
 
     @property
     def embedding_parameters(self) -> int:
@@ -150,6 +152,7 @@ def measure(model: Any, by_name: Mapping[str, Role], settings: Mapping[str, Any]
         expert_parameters=sum(parameter.numel() for parameter in in_experts),
         layer_expert_parameters=max(sum(p.numel() for p in layer.parameters() if p in in_experts) for layer in stack),
         routed_copies=len(routers(model)) * experts_per_token(config) if in_experts else 0,
+        holds_all_logits=not ends_in_one_matrix(model),
     )
 
 

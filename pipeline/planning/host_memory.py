@@ -17,8 +17,8 @@ _COPIES = 3
 _PROBING_BYTES = 5_000_000_000
 # DeepSpeed's fp32 weights and AdamW's two averages, and the gradients both as they arrive and as the update reads them.
 _OFFLOADED_BYTES_PER_PARAMETER = 20
-# A job that passes its limit is killed. On a CPU, what the heap keeps can double the plan of a step's memory.
-_HEADROOM, _CPU_HEAP = 1.25, 2
+# A job that passes its limit is killed. On a CPU, the heap's gaps differ from run to run.
+_HEADROOM, _CPU_HEAP = 1.25, 1.5
 
 
 def host_memory_bytes(recipe: Recipe, shape: Shape, parallelism: Parallelism, on_gpu: bool) -> int:

@@ -6,6 +6,7 @@
 from dataclasses import astuple, dataclass, replace
 
 from pipeline.launch.parallelism import Parallelism
+from pipeline.model.attention import CPU_TILE_QUERIES, LONGEST_UNFUSED_ON_CPU
 from pipeline.model.expert_parallel import BUSIEST_SHARE
 from pipeline.model.loss import loss_chunk_tokens
 from pipeline.model.shape import Shape
@@ -17,7 +18,12 @@ _ZERO3_REUSE_DISTANCE = 10**9
 # The share of a GPU that `auto` leaves free, for fragmentation, NCCL and the compiler's own trials.
 GPU_HEADROOM = 0.08
 # On a GPU, CUDA's context and libraries. On a CPU, the interpreter with its imports, and then DeepSpeed's.
-_GPU_RUNTIME, _CPU_RUNTIME, _DEEPSPEED_RUNTIME = 1_000_000_000, 450_000_000, 50_000_000
+_GPU_RUNTIME, _CPU_RUNTIME, _DEEPSPEED_RUNTIME = 1_000_000_000, 490_000_000, 50_000_000
+# What glibc's heap loses between a CPU's tensors, in layers' worth of activations. These are fitted to measured peaks.
+_GAPS_IN_LAYERS, _GAPS_FOR_EACH_RECOMPUTED_LAYER = 1.5, 1 / 3
+_GLOO_COPIES = 5  # of the largest message, and fitted likewise
+# For each of the stock output layer's logits: its log-probability, and the gradients of both.
+_STOCK_LOSS_BYTES = 3 * _FP32
 
 
 @dataclass(frozen=True)
@@ -111,8 +117,7 @@ def training_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_g
     weight = 2 if work.bf16 and parallelism.zero_stage else _FP32  # of the output layer, and so of its gradient
     layer = _FP32 * shape.saved_activations[0] + value * shape.saved_activations[1]
     layer += value * shape.recast_activations if value < _FP32 else 0
-    if work.attention_dropout and not on_gpu:  # the CPU's fused attention has no dropout
-        layer += 3 * _FP32 * shape.n_head * work.block_size
+    layer += 0 if on_gpu else _cpu_attention_bytes(shape, work)
     kept = tokens * shape.n_layer * (_FP32 * shape.n_embd if work.gradient_checkpointing else layer)
     stream = _FP32 * shape.n_embd
     in_flight = tokens * (3 * stream + 2 * value * shape.n_inner)
@@ -130,12 +135,15 @@ def training_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_g
 
     scores = min(tokens, loss_chunk_tokens(shape.vocab_size, on_gpu)) * shape.vocab_size
     begins_without_gradients = work.only_one and parallelism.name in ("single", "zero1")
-    if not on_gpu:  # the heap never shrinks, so what is needed at different times adds up, with a layer's worth of gaps
-        activations = kept + in_flight + tokens * layer
+    if not on_gpu:  # The heap never shrinks, so what is needed at different times adds up, and it has gaps.
+        gaps = max(_GAPS_IN_LAYERS, shape.n_layer * _GAPS_FOR_EACH_RECOMPUTED_LAYER * work.gradient_checkpointing)
+        activations = kept + in_flight + int(gaps * tokens * layer)
         logits = _FP32 * scores if value == _FP32 else 2 * _FP32 * scores + 2 * value * embedding
+        if shape.holds_all_logits:
+            logits = (value + _STOCK_LOSS_BYTES) * tokens * shape.vocab_size
         gradients = state.gradients - activations * (begins_without_gradients and not parallelism.zero_stage)
         runtime = _CPU_RUNTIME + _DEEPSPEED_RUNTIME * bool(parallelism.zero_stage)
-        buffers = state.buffers + 2 * _FP32 * embedding
+        buffers = state.buffers + 2 * _FP32 * embedding + _gloo_bytes(shape, parallelism)
         return Memory(state.weights, max(0, gradients), state.optimizer, buffers, activations, logits, runtime)
 
     # The peak is at one of three times. The first is the backward pass of the last layer.
@@ -143,7 +151,9 @@ def training_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_g
     # The second is the loss: the output layer's fp32 gradient, a copy of that layer unless it can be used as it is,
     # and then either the softmax's tensors or the matmul's.
     copy = value * embedding * (value != weight or shape.vocab_size % 128 != 0)
-    if value == _FP32:
+    if shape.holds_all_logits:
+        loss = _STOCK_LOSS_BYTES * tokens * shape.vocab_size + copy
+    elif value == _FP32:
         loss = _FP32 * (2 * embedding + scores) + copy
     else:
         loss = _FP32 * embedding + copy + max((2 * value + _FP32) * scores, value * (2 * scores + embedding))
@@ -161,6 +171,25 @@ def training_memory(shape: Shape, parallelism: Parallelism, optimizer: str, on_g
     if parallelism.zero_stage == 3:
         end -= state.weights - weight * (shape.parameters // parallelism.shards + embedding)
     return replace(peak, buffers=buffers + max(0, end - peak.total))
+
+
+def _gloo_bytes(shape: Shape, parallelism: Parallelism) -> int:
+    """gloo gathers and scatters through whole copies, which its threads keep in heaps of their own.
+
+    FSDP sends a layer at a time, but the gaps that those leave add up to about as much as ZeRO's buckets do.
+    """
+    if parallelism.engine == "ddp":
+        return 0
+    largest_message = max(min(ZERO_BUCKET_ELEMENTS, shape.parameters), shape.embedding_parameters)
+    return _GLOO_COPIES * _FP32 * largest_message
+
+
+def _cpu_attention_bytes(shape: Shape, work: Pass) -> int:
+    """The probabilities that a layer keeps for each token. With dropout, it keeps their mask and what that leaves."""
+    length, copies = work.block_size, 3 if work.attention_dropout else 1
+    if length <= LONGEST_UNFUSED_ON_CPU:  # On average, a tile of queries sees half of the other tiles.
+        return copies * work.value_bytes * shape.n_head * (length + min(length, CPU_TILE_QUERIES)) // 2
+    return copies * _FP32 * shape.n_head * length * work.attention_dropout  # The fused kernel has no dropout.
 
 
 def room_for_imbalance(shape: Shape, parallelism: Parallelism, work: Pass) -> int:
