@@ -2,8 +2,8 @@
 
     python benchmarks/ladder.py tinyshakespeare.txt wikitext2-raw-test.txt
 
-The method was developed on the recipes of `--tuning`. The others differ from them in text, model and optimizer, and are
-only for scoring it. Every run is trained as `sweeps.py` says.
+The method was developed on the recipes of `--tuning`. The others are only for scoring it: once a result of theirs has
+led to a change, they belong with those. Every run is trained as `sweeps.py` says.
 """
 
 import argparse
@@ -26,8 +26,10 @@ ADAMW_WSD = "optimizer={name: adamw, lr: 2e-3, schedule: wsd, decay_fraction: 0.
 def recipes(plays: Path, wiki: Path, tuning: bool) -> dict[str, list[str]]:
     """Each as overrides of `tiny`, which is GPT-2 with Muon and `wsd`."""
     packages = sysconfig.get_path("purelib")
-    python, sympy, pandas = "python://stdlib", f"{packages}/sympy/**/*.py", f"{packages}/pandas/**/*.py"
-    headers = f"{packages}/torch/include/c10/**/*.h"
+    sympy, pandas, networkx, sklearn, mypy = (
+        f"{packages}/{name}/**/*.py" for name in ("sympy", "pandas", "networkx", "sklearn", "mypy")
+    )
+    python, headers = "python://stdlib", f"{packages}/torch/include/c10/**/*.h"
 
     def run(text: object, vocabulary: int | None, shape: tuple[str, int, int], steps: int, batch: int) -> list[str]:
         tokenizer = f"{{train: {vocabulary}}}" if vocabulary else "bytes"
@@ -48,16 +50,24 @@ def recipes(plays: Path, wiki: Path, tuning: bool) -> dict[str, list[str]]:
             "Python, bytes, Llama": run(python, None, ("llama", 2, 96), 1000, 1024),
             "Python, BPE, AdamW": [*run(python, 4096, ("gpt2", 2, 128), 400, 1024), ADAMW_WSD],
             "SymPy, BPE, Muon": run(sympy, 512, ("gpt2", 2, 96), 600, 2048),
+            "WikiText, bytes, GPT-2, Muon": run(wiki, None, ("gpt2", 3, 128), 600, 1024),
+            "WikiText, bytes, Llama, AdamW": [*run(wiki, None, ("llama", 2, 112), 700, 1024), ADAMW],
+            "WikiText, BPE, GPT-2, AdamW with `wsd`": [*run(wiki, 2048, ("gpt2", 2, 128), 400, 1024), ADAMW_WSD],
+            "pandas, BPE, Qwen3, Muon": run(pandas, 1024, ("qwen3", 3, 96), 400, 2048),
+            "pandas, bytes, GPT-2, Muon": run(pandas, None, ("gpt2", 2, 160), 600, 1024),
+            "pandas, BPE, GPT-2, AdamW": [*run(pandas, 4096, ("gpt2", 3, 96), 600, 1024), ADAMW],
+            "C++, BPE, Llama, Muon": run(headers, 2048, ("llama", 2, 128), 450, 1024),
+            "C++, bytes, Qwen3, AdamW with `wsd`": [*run(headers, None, ("qwen3", 4, 96), 600, 1024), ADAMW_WSD],
         }
     return {
-        "WikiText, bytes, GPT-2, Muon": run(wiki, None, ("gpt2", 3, 128), 600, 1024),
-        "WikiText, bytes, Llama, AdamW": [*run(wiki, None, ("llama", 2, 112), 700, 1024), ADAMW],
-        "WikiText, BPE, GPT-2, AdamW with `wsd`": [*run(wiki, 2048, ("gpt2", 2, 128), 400, 1024), ADAMW_WSD],
-        "pandas, BPE, Qwen3, Muon": run(pandas, 1024, ("qwen3", 3, 96), 400, 2048),
-        "pandas, bytes, GPT-2, Muon": run(pandas, None, ("gpt2", 2, 160), 600, 1024),
-        "pandas, BPE, GPT-2, AdamW": [*run(pandas, 4096, ("gpt2", 3, 96), 600, 1024), ADAMW],
-        "C++, BPE, Llama, Muon": run(headers, 2048, ("llama", 2, 128), 450, 1024),
-        "C++, bytes, Qwen3, AdamW with `wsd`": [*run(headers, None, ("qwen3", 4, 96), 600, 1024), ADAMW_WSD],
+        "NetworkX, bytes, GPT-2, Muon": run(networkx, None, ("gpt2", 3, 112), 700, 1024),
+        "NetworkX, BPE, Llama, AdamW with `wsd`": [*run(networkx, 1024, ("llama", 3, 96), 600, 1024), ADAMW_WSD],
+        "scikit-learn, BPE, GPT-2, Muon": run(sklearn, 2048, ("gpt2", 2, 112), 400, 2048),
+        "scikit-learn, bytes, Qwen3, Muon": run(sklearn, None, ("qwen3", 2, 128), 600, 1024),
+        "mypy, BPE, GPT-2, AdamW": [*run(mypy, 512, ("gpt2", 2, 144), 700, 1024), ADAMW],
+        "mypy, bytes, Llama, AdamW": [*run(mypy, None, ("llama", 3, 80), 900, 1024), ADAMW],
+        "Shakespeare, bytes, Llama, Muon": run(plays, None, ("llama", 3, 96), 700, 1024),
+        "WikiText, BPE, Qwen3, Muon": run(wiki, 512, ("qwen3", 3, 112), 500, 1024),
     }
 
 

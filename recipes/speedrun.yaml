@@ -1,7 +1,7 @@
 # Our dense model that learns most for its FLOPs, at GPT-2 124M's size, on the FineWeb tokens of llm.c. NOT RUN YET.
 # It aims for their loss of 3.28 in 2.4B tokens, as modded-nanogpt's eighth record did. llm.c takes 10B.
 # Change the model's size, the batch and the length as you like. The optimizer's settings were tuned on a small run
-# (docs/performance.md), and its three `base_` keys scale them. Here Muon gets a rate of 0.019 and a momentum of 0.94,
+# (docs/performance.md), and its three `base_` keys scale them. Here Muon gets a rate of 0.016 and a momentum of 0.95,
 # where that record has 0.02 and 0.95. Before a long run, sweep optimizer.muon_lr and optimizer.lr.
 data:
   sources:
@@ -28,11 +28,11 @@ train:
   batch_tokens: 524288
 optimizer:
   name: muon
-  muon_lr: 0.014
-  muon_momentum: 0.87
-  muon_weight_decay: 0.12
+  muon_lr: 0.012
+  muon_momentum: 0.89
+  muon_weight_decay: 0.08
   lr: 0.016
-  betas: [0.8, 0.99]
+  betas: [0.65, 0.99]
   weight_decay: 0
   base_width: 96
   base_batch_tokens: 4096

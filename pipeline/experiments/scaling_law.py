@@ -28,8 +28,9 @@ _ALPHA, _BETA = (0.2, 0.5), (0.25, 0.5)
 # passing from one plateau to the next.
 _DRIFT, _DRIFT_EXPONENT = (0.016, 0.5), -1 / 6
 _SEED_NOISE = 0.5  # as a share of the drift
-# The law adds what width and length each bring. In real runs, what width brings depends on the length.
-_INTERACTION = 2.0
+# The law adds what width and length each bring. In real runs, what width brings depends on the length: a short
+# run that is still on a plateau gains almost nothing from it, and so says little about the target's width.
+_INTERACTION = 6.0
 
 
 class Point(NamedTuple):

@@ -15,12 +15,15 @@ import torch
 from pipeline.model.config import ModelConfig
 from pipeline.model.weights import Weights, empty_model
 
+_EMBEDDING = "model.embed_tokens.weight"
 _DISTANCES = 4
 _CONSTANT_SHARE = 0.25  # of an embedding's squared length
-_PEAK_SCORE = 11.0
+_PEAK_SCORE = 13.0
 # As multiples of a random matrix's output: a local head's reading of the constant, and the circuit's of a token.
-_LOCAL_GAIN, _CIRCUIT_GAIN = 4.0, 2.5
+_LOCAL_GAIN, _CIRCUIT_GAIN = 3.0, 2.5
 _CIRCUIT_OUTPUT = 0.04  # which is left for training to turn up
+_RANDOM_LOGITS, _COPIED_LOGITS = 0.3, 2.0  # the parts of an untied output layer
+_FINAL_GAIN = 2.5  # of the last norm, so that the logits can grow sooner
 
 
 def with_local_rotary_attention(weights: Weights, config: ModelConfig) -> Weights:
@@ -30,7 +33,10 @@ def with_local_rotary_attention(weights: Weights, config: ModelConfig) -> Weight
     frequencies = empty_model(config.shallow.to_transformers()).base_model.rotary_emb.inv_freq
     local_layers, fast, copied = max(1, shape.n_layer // 2), head // 4, min(head, (width - 1) // 3)
     slow = min(copied // 2, max(head // 8, int((frequencies * shape.n_positions <= 1).sum())))
-    current, previous = torch.eye(width)[1 : 1 + 2 * copied].split(copied)
+    # Each picks out some coordinates: of a token itself, of the one before it, and of the one that the circuit finds.
+    current, previous, predicted = torch.eye(width)[1 : 1 + 3 * copied].split(copied)
+    if "lm_head.weight" not in config.roles:  # A tied output layer knows a token by its own coordinates.
+        predicted = current
     # A local query's squared length is of the constant and of the random weights, here in units of the latter's.
     of_constant, of_random = _LOCAL_GAIN**2 * fast / head, 1 - _CONSTANT_SHARE
     peak_unit = (_PEAK_SCORE / head**0.5 / of_constant) ** 0.5
@@ -62,16 +68,19 @@ def with_local_rotary_attention(weights: Weights, config: ModelConfig) -> Weight
         elif module == "v_proj" and is_in_circuit:
             values[:copied] = _CIRCUIT_GAIN * unit * current
         elif module == "o_proj" and is_in_circuit:
-            values[:, :copied] = _CIRCUIT_OUTPUT * (previous if layer == 0 else current).T
+            values[:, :copied] = _CIRCUIT_OUTPUT * (previous if layer == 0 else predicted).T
 
     def draw(name: str) -> torch.Tensor:
         values = weights(name)
         if found := re.search(r"layers\.(\d+)\.\w+\.(\w+)\.weight$", name):
             in_layer(values, int(found[1]), found[2])
-        elif name.endswith("embed_tokens.weight"):
+        elif name == "model.norm.weight":
+            values *= _FINAL_GAIN
+        elif name == _EMBEDDING:
             values[:, 0] = values.std() * (width * _CONSTANT_SHARE / of_random) ** 0.5
             values[:, 1 + copied : 1 + 2 * copied] = 0
         elif name == "lm_head.weight":
+            values = _RANDOM_LOGITS * values + _COPIED_LOGITS * weights(_EMBEDDING) @ current.T @ predicted
             values[:, 0] = 0
         return values
 

@@ -1,13 +1,16 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from pipeline import UserError, load_recipe, train
 from pipeline.experiments.ladder import ladder, make_ladder
+from pipeline.experiments.proxy_runs import choose_rungs
 from pipeline.experiments.sweep import sweep
+from pipeline.migrations import ladders
 from pipeline.report.forecast import read_forecast
 from tests.report.conftest import browser  # noqa: F401
 from tests.runs_for_tests import pipeline_command, run_command, train_here, write_project
@@ -138,3 +141,13 @@ def test_the_command_trains_the_missing_rung_and_plan_shows_the_forecast():
     assert "5 of 6 runs are already done" in done.stderr
     planned = run_command(pipeline_command("plan", "recipe.yaml", *SETTINGS, "--ladder=out", "--json"))
     assert json.loads(planned.stdout)["forecast"] == expected["forecast"]
+
+
+def test_a_ladder_that_began_with_narrow_heads_goes_on_with_them():
+    settings = [*SETTINGS, "model.n_head=4"]
+    new = make_ladder("recipe.yaml", settings, 0.25, "old")
+    target = replace(new.target, least_heads=ladders.LEAST_HEADS)
+    released = replace(new, target=target, rungs=choose_rungs(target, 0.25))
+    assert [rung.shape.n_head for rung in released.rungs] != [rung.shape.n_head for rung in new.rungs]
+    train(released.runs[-1].recipe.with_train(stop_at_step=1))
+    assert make_ladder("recipe.yaml", settings, 0.25, "old").runs == released.runs

@@ -97,3 +97,8 @@ def test_what_has_no_ladder_is_refused_before_anything_is_written(overrides, bud
     with pytest.raises(UserError, match=message):
         ladder("shakespeare", overrides, budget=budget, output="out")
     assert not Path("out").exists()
+
+
+def test_rungs_give_up_heads_before_they_narrow_them():
+    rungs = make_ladder("shakespeare", ["model={n_embd: 128, n_head: 4}"], 0.25, "out").rungs
+    assert all(rung.shape.n_head == 1 or rung.shape.n_embd >= 32 * rung.shape.n_head for rung in rungs)

@@ -15,8 +15,10 @@ from pipeline.model.local_gpt2 import with_local_gpt2_attention
 from pipeline.model.local_rotary import with_local_rotary_attention
 from pipeline.model.weights import empty_model, fill, initial_weights
 from pipeline.optimizers.optimizer import Optimizer
+from pipeline.optimizers.width import scaled_weights
 from pipeline.recipe import OptimizerSettings
-from tests.runs_for_tests import LLAMA, SPEEDRUN, curve, metrics, model_config, train_here
+from pipeline.recipe.scaling import scaled_to_run
+from tests.runs_for_tests import EXPERTS, LLAMA, SPEEDRUN, curve, metrics, model_config, train_here
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -32,8 +34,7 @@ pytestmark = pytest.mark.usefixtures("project")
 )
 def test_local_heads_start_by_looking_one_to_four_tokens_back(width, heads, length, settings):
     config = model_config(length, 500, n_embd=width, n_head=heads, initializer_range=0.02, **settings)
-    aim = with_local_rotary_attention if "architecture" in settings else with_local_gpt2_attention
-    model = fill(empty_model(config.to_transformers()), aim(initial_weights(config, 0), config))
+    model = fill(empty_model(config.to_transformers()), with_local_gpt2_attention(initial_weights(config, 0), config))
     model.set_attn_implementation("eager")
     tokens = torch.randint(500, (1, length), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
@@ -46,17 +47,44 @@ def test_local_heads_start_by_looking_one_to_four_tokens_back(width, heads, leng
     assert first.amax(1).min() > 0.5 and second.max() < 2 / length
 
 
+def rotary_attention(architecture, width, heads, key_value_heads, length):
+    """Of each layer, on random tokens that come twice."""
+    shape = {"n_embd": width, "n_head": heads, "n_kv_head": key_value_heads, "n_layer": 2, "rope_theta": 1e6}
+    config = model_config(length, 500, architecture=architecture, initializer_range=0.02, **shape)
+    weights = with_local_rotary_attention(scaled_weights(initial_weights(config, 0), config, 96), config)
+    model = fill(empty_model(config.to_transformers()), weights)
+    model.set_attn_implementation("eager")
+    tokens = torch.randperm(500, generator=torch.Generator().manual_seed(0))[: length // 2].repeat(1, 2)
+    with torch.no_grad():
+        return [layer[0] for layer in model(tokens, output_attentions=True).attentions]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+@pytest.mark.parametrize("shape", [(96, 3, 3, 128), (768, 6, 6, 512), (128, 4, 2, 64), (32, 4, 1, 16)], ids=str)
+def test_local_rotary_heads_start_by_looking_one_to_four_tokens_back(architecture, shape):
+    first, _ = rotary_attention(architecture, *shape)
+    by_distance = torch.stack([first.diagonal(-back, 1, 2)[:, -4:].mean(1) for back in range(8)], 1)
+    assert by_distance.argmax(1).tolist() == [1 + head % 4 for head in range(shape[1])]
+    assert by_distance.amax(1).min() > 0.25
+
+
+@pytest.mark.parametrize("shape", [(96, 3, 3, 128), (192, 3, 1, 128)], ids=str)
+def test_a_later_head_starts_by_looking_at_what_followed_the_same_token_before(shape):
+    _, second = rotary_attention("qwen3", *shape)
+    assert second[0].diagonal(1 - 64)[2:].mean() > 10 / 96  # a head that looked everywhere would give 1 / 96
+
+
 @pytest.mark.parametrize(
-    ("overrides", "message"), [(LLAMA, "for gpt2, not llama"), (["model.n_head=8"], "at least 8 wide")]
+    ("overrides", "message"), [(EXPERTS, "for gpt2, llama, qwen3, not olmoe"), (["model.n_head=8"], "at least 8 wide")]
 )
 def test_local_weights_are_refused_where_they_cant_be_made(overrides, message):
     with pytest.raises(UserError, match=message):
         load_recipe("recipe.yaml", ["model.init=local", *overrides])
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_a_speedrun_resumes_to_the_bit_and_not_with_other_settings(optimizer):
-    settings = [*SPEEDRUN, f"optimizer.name={optimizer}", "train.steps=8"]
+@pytest.mark.parametrize(("optimizer", "model"), [("adamw", []), ("muon", []), ("muon", LLAMA)])
+def test_a_speedrun_resumes_to_the_bit_and_not_with_other_settings(optimizer, model):
+    settings = [*SPEEDRUN, *model, f"optimizer.name={optimizer}", "train.steps=8"]
     train_here("run_dir=unbroken", *settings)
     train_here(*settings, "train.stop_at_step=3")
     for change in ("model.init=normal", "optimizer.position_lr_fraction=1", "optimizer.base_width=null"):
@@ -185,3 +213,43 @@ def test_the_speedruns_are_planned_without_the_network_and_a_token_costs_both_al
     assert (plan.steps, plan.store_bytes) == (4578, round(1.25 * 2 * plan.tokens))
     assert (gpt2s.steps, gpt2s.store_bytes) == (5723, gpt2s.download_bytes)
     assert plan.flops_per_token == gpt2s.flops_per_token
+
+
+def test_settings_are_scaled_from_the_run_that_they_were_tuned_on():
+    tuned = OptimizerSettings(lr=0.01, muon_lr=0.02, muon_momentum=0.9, muon_weight_decay=0.1, weight_decay=0.2)
+    based = tuned.model_copy(update={"base_batch_tokens": 1000, "base_tokens": 200_000})
+
+    def scaled(batch, steps):
+        found = scaled_to_run(based, batch, steps)
+        return (
+            found.lr / 0.01,
+            found.muon_lr / 0.02,
+            found.muon_momentum,
+            found.muon_lr * found.muon_weight_decay * steps,
+        )
+
+    assert scaled_to_run(tuned, 4000, 50) is tuned and scaled_to_run(based, 1000, 200) == based
+    assert scaled(1000, 1600) == pytest.approx((8**-0.3, 8**-0.3, 0.95, 0.4))
+    assert scaled(2000, 100) == pytest.approx((2**0.5, 2**0.5, 1 - 0.1 * 2 ** (1 / 3), 0.4))
+    assert scaled(1000, 3)[:3] == scaled(1000, 100)[:3] and scaled(1000, 10**9)[2] == 0.98
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_scaled_run_is_the_run_with_the_values_that_it_prints(optimizer, capsys):
+    settings = [f"optimizer={{name: {optimizer}, muon_weight_decay: 0.1}}", "train.steps=6"]
+    based = [*settings, "optimizer={base_batch_tokens: 512, base_tokens: 400K}"]
+    scaled = scaled_to_run(load_recipe("recipe.yaml", based).optimizer, 128, 6)
+    keys = ("lr", "weight_decay", "muon_lr", "muon_momentum", "muon_weight_decay")
+    train_here("run_dir=written-out", *settings, *(f"optimizer.{key}={getattr(scaled, key)!r}" for key in keys))
+    train_here(*based, "train.stop_at_step=3")
+    train_here(*based)
+    assert curve() == curve("written-out") and metrics()[2]["lr"] == scaled.lr != 5e-3
+    assert f"scaled to this batch and length: lr {scaled.lr:.3g}" in capsys.readouterr().err
+
+
+def test_a_stage_that_is_added_later_leaves_the_scaling_as_it_was():
+    based = ["optimizer={name: muon, base_tokens: 100K, schedule: wsd, decay_fraction: 0}", "train.steps=null"]
+    first, anneal = "{name: first, steps: 110}", "{name: anneal, steps: 100, lr: [1, 0]}"
+    train_here(*based, f"stages=[{first}]")
+    train_here(*based, f"stages=[{first}, {anneal}]", "train.stop_at_step=111")
+    assert metrics()[110]["lr"] == pytest.approx(0.99 * metrics()[109]["lr"])
