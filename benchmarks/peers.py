@@ -29,6 +29,11 @@ class Work:
     on_gpu: bool = False
     model: dict[str, Any] | None = None
     """Other keys of our recipe's `model`."""
+    bf16_on_cpu: bool = False
+
+    @property
+    def in_bf16(self) -> bool:
+        return self.on_gpu or self.bf16_on_cpu
 
     @property
     def heads(self) -> int:
@@ -75,7 +80,7 @@ def nanogpt_options(work: Work, compiled: bool) -> dict[str, object]:
         "max_iters": work.steps - 1,
         "eval_iters": 1,
         "device": "cuda" if work.on_gpu else "cpu",
-        "dtype": "bfloat16" if work.on_gpu else "float32",
+        "dtype": "bfloat16" if work.in_bf16 else "float32",
         "compile": compiled,
     }
 
@@ -118,7 +123,7 @@ def run_trainer(work: Work, best: bool) -> None:
         max_steps=work.steps,
         per_device_train_batch_size=work.micro_batch_size,
         gradient_accumulation_steps=work.passes,
-        bf16=work.on_gpu,
+        bf16=work.in_bf16,
         use_cpu=not work.on_gpu,
         save_strategy="no",
         report_to=[],

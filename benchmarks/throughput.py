@@ -3,6 +3,7 @@
     python benchmarks/throughput.py vocabulary 124m bytes gemma2 experts --nanogpt PATH_TO_A_CHECKOUT
 
 All have the same model, batch, precision, dropout (none) and threads, and take turns. Ours picks its own micro-batch.
+On a CPU it takes the first steps of a long run, and so decides for itself whether to compile.
 A step is timed from the end of the last one, so loading and logging count. Speed is from the median step after warming
 up, over all rounds. Memory is the process's peak, from start to exit. A contender that fails is named, and
 the rest go on.
@@ -14,6 +15,7 @@ import shutil
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -31,7 +33,7 @@ EXPERTS = {"architecture": "olmoe", "n_inner": 256, "config": {"num_experts": 8,
 ROWS = {
     "vocabulary": Work(4, 256, GPT2_VOCABULARY, 256, micro_batch_size=8, passes=1, steps=7, warm_up=3),
     "124m": Work(12, 768, GPT2_VOCABULARY, 1024, micro_batch_size=1, passes=1, steps=6, warm_up=3),
-    "bytes": Work(4, 128, 257, 64, micro_batch_size=12, passes=1, steps=120, warm_up=20),
+    "bytes": Work(4, 128, 257, 64, micro_batch_size=12, passes=1, steps=400, warm_up=40),
     "gemma2": Work(4, 256, GPT2_VOCABULARY, 512, micro_batch_size=4, passes=1, steps=7, warm_up=3, model=GEMMA),
     "experts": Work(4, 256, GPT2_VOCABULARY, 256, micro_batch_size=8, passes=1, steps=7, warm_up=3, model=EXPERTS),
     # Trainer holds a micro-batch's logits, and 32 blocks are the most that then fit in 80 GB.
@@ -39,6 +41,7 @@ ROWS = {
     "rehearsal": Work(1, 32, 257, 16, micro_batch_size=2, passes=1, steps=4, warm_up=2),
 }
 TUNED = "Trainer, tuned"
+LONG_RUN_STEPS = 100_000
 COMPILED = "train.compile=true"
 # What we tell glibc on a CPU. The tuned Trainer gets it too.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
@@ -50,17 +53,19 @@ Measurement = tuple[list[float], int | None]
 def write_work(work: Work) -> Path:
     train = {"steps": work.steps, "batch_tokens": work.batch_tokens}
     # A real run on a GPU is long enough for `compile: auto`, and these few steps are not.
-    train |= {"compile": True} if work.on_gpu else {}
+    train |= {"compile": True} if work.on_gpu else {"precision": "bf16" if work.in_bf16 else "fp32"}
     return write_recipe(work.layers, work.width, work.vocabulary, work.block_size, work.model, **train)
 
 
 def ours(work: Work, *overrides: str) -> Measurement:
     shutil.rmtree("run", ignore_errors=True)
+    if not work.on_gpu and work is not ROWS["rehearsal"]:
+        overrides = (f"train={{steps: {LONG_RUN_STEPS}, stop_at_step: {work.steps}}}", *overrides)
     finished = run(train_command("recipe.yaml", "run_dir=run", "eval.samples=0", *overrides))
-    summary = json.loads(Path("run/summary.json").read_text())
-    if summary["verify"] and summary["verify"]["fell_back"]:
-        print(f"Verification fell back: {summary['verify']}")
-    peak = summary["hardware"]["peak_memory_bytes"] if work.on_gpu else finished.peak_bytes
+    print(*(line for line in finished.output.splitlines() if "falling back" in line or "compiled;" in line), sep="\n")
+    peak = finished.peak_bytes
+    if work.on_gpu:
+        peak = json.loads(Path("run/summary.json").read_text())["hardware"]["peak_memory_bytes"]
     return step_seconds("run", work.warm_up), peak
 
 
@@ -87,9 +92,9 @@ def contenders(work: Work, checkout: Path | None, only: list[str]) -> dict[str, 
     return {name: found[name] for name in only}
 
 
-def compare(name: str, rounds: int, checkout: Path | None, only: list[str]) -> bool:
+def compare(name: str, rounds: int, checkout: Path | None, only: list[str], bf16: bool) -> bool:
     """Whether every contender ran."""
-    work = ROWS[name]
+    work = replace(ROWS[name], bf16_on_cpu=True) if bf16 else ROWS[name]
     recipe = load_recipe(write_work(work))
     stream = prepare(recipe.data).sources[0].train
     tokens = stream.read(0, min(len(stream), 1_000_000))
@@ -97,7 +102,7 @@ def compare(name: str, rounds: int, checkout: Path | None, only: list[str]) -> b
     config = build_config(recipe.model, work.block_size, work.vocabulary, 0)
     config.to_transformers().save_pretrained("config")
 
-    where = (torch.device("cuda"), torch.bfloat16) if work.on_gpu else (torch.device("cpu"), torch.float32)
+    where = torch.device("cuda" if work.on_gpu else "cpu"), torch.bfloat16 if work.in_bf16 else torch.float32
     seconds, memory, rates, failed = defaultdict(list), defaultdict(list), [], False
     for _ in range(rounds):
         for who, measure in contenders(work, checkout, only).items():
@@ -129,6 +134,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="+", choices=ROWS)
     parser.add_argument("--nanogpt", type=lambda path: Path(path).resolve(), help="a checkout of karpathy/nanoGPT")
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--bf16", action="store_true", help="on a CPU, in place of fp32")
     names = ["ours", "ours, compiled", "ours, flash attention", TUNED, "Trainer, defaults", "nanoGPT"]
     parser.add_argument(
         "--only", nargs="+", default=[], choices=names, help="contenders, and the only way to a variant"
@@ -136,7 +142,7 @@ def main() -> None:
     options = parser.parse_args()
     print(describe_machine())
     with scratch():
-        ran = [compare(name, options.rounds, options.nanogpt, options.only) for name in options.rows]
+        ran = [compare(name, options.rounds, options.nanogpt, options.only, options.bf16) for name in options.rows]
     raise SystemExit(not all(ran))
 
 

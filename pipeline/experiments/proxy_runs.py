@@ -21,6 +21,7 @@ _FULL_LENGTH_BUDGET = 0.25
 _LONG_ENOUGH = 0.75
 _LEAST_STEPS = 10
 _LEAST_WIDTH = 8
+_MOST_KEPT_HEADS = 4
 # Fields of a config that grow with the model's width, and with that of a head.
 _WIDTHS = re.compile(r"intermediate_size|ffn_(dim|hidden_size)|lora_rank|time_step_rank|embed_proj_dim|lru_width")
 _HEAD_WIDTHS = ("query_pre_attn_scalar", "rotary_dim")
@@ -135,13 +136,13 @@ class Scaled:
         attention, heads = share * shape.attention_width, max(1, round(share * shape.n_head))
         if family.field("qk_rope_head_dim"):  # Latent attention's heads have parts that can't be narrowed alike.
             return {"n_embd": _rounded(width), "n_head": heads, "n_kv_head": heads}
-        if self.least_heads:
-            heads = max(heads, min(shape.n_head, self.least_heads, int(attention / _LEAST_WIDTH)))
-        elif heads == 2 > share * shape.n_head:
+        group = shape.n_head // (self.config.settings.get("n_kv_head") or shape.n_head)
+        if not self.least_heads and heads == 2 > share * shape.n_head:
             heads = 1
+        least_heads = self.least_heads or min(group, _MOST_KEPT_HEADS)  # Those that share their keys stay together.
+        heads = max(heads, min(shape.n_head, least_heads, int(attention / _LEAST_WIDTH)))
         if model.init == "local":  # which needs heads of some width
             heads = max(1, min(heads, int(attention / _LEAST_WIDTH)))
-        group = shape.n_head // (self.config.settings.get("n_kv_head") or shape.n_head)
         kv_heads = max(1, round(heads / group))
         heads = heads if heads < group else kv_heads * group
         head_dim = _rounded(attention / heads)

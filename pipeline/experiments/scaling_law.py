@@ -30,7 +30,7 @@ _DRIFT, _DRIFT_EXPONENT = (0.016, 0.5), -1 / 6
 _SEED_NOISE = 0.5  # as a share of the drift
 # The law adds what width and length each bring. In real runs, what width brings depends on the length: a short
 # run that is still on a plateau gains almost nothing from it, and so says little about the target's width.
-_INTERACTION = 6.0
+_INTERACTION = 5.0
 
 
 class Point(NamedTuple):

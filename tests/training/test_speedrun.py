@@ -60,10 +60,10 @@ def rotary_attention(architecture, width, heads, key_value_heads, length):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3"])
-@pytest.mark.parametrize("shape", [(96, 3, 3, 128), (768, 6, 6, 512), (128, 4, 2, 64), (32, 4, 1, 16)], ids=str)
+@pytest.mark.parametrize("shape", [(96, 3, 3, 128), (768, 6, 6, 512), (128, 4, 2, 64), (64, 4, 1, 64)], ids=str)
 def test_local_rotary_heads_start_by_looking_one_to_four_tokens_back(architecture, shape):
     first, _ = rotary_attention(architecture, *shape)
-    by_distance = torch.stack([first.diagonal(-back, 1, 2)[:, -4:].mean(1) for back in range(8)], 1)
+    by_distance = torch.stack([first.diagonal(-back, 1, 2)[:, -shape[3] // 2 :].mean(1) for back in range(8)], 1)
     assert by_distance.argmax(1).tolist() == [1 + head % 4 for head in range(shape[1])]
     assert by_distance.amax(1).min() > 0.25
 

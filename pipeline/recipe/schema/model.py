@@ -80,7 +80,7 @@ class ModelSettings(Settings):
     scale_attn_by_inverse_layer_idx: bool | None = False
     """Also divide attention scores by the layer's number. Only for `gpt2`."""
     reorder_and_upcast_attn: Annotated[bool | None, Decides.RESULTS] = False
-    """Only affects eager attention in the exported model. Training uses SDPA, whose softmax is always fp32."""
+    """Only affects eager attention in the exported model. Training has attention of its own."""
     tie_word_embeddings: bool | None = True
     """Share one matrix between the input embedding and the output layer."""
     use_cache: Annotated[bool | None, Decides.RESULTS] = True
