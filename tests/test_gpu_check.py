@@ -32,6 +32,10 @@ def archive(part):
 def test_each_part_runs_end_to_end_and_writes_one_archive(part, monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling is tested elsewhere, and takes minutes
     monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)  # with our --basetemp, the inner pytest would empty it
+    Path("lacking").mkdir()
+    for package in ("wcmatch", "bracex"):  # which a GPU machine may not have
+        Path(f"lacking/{package}.py").write_text("raise ImportError")
+    monkeypatch.setenv("PYTHONPATH", str(Path("lacking").resolve()), prepend=":")
     done = run_command([sys.executable, SCRIPT, "found", part, "--rehearse"], check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     assert [path.name for path in Path("found").iterdir()] == [f"{part}.tar.gz"]

@@ -1,16 +1,20 @@
-"""What a glob means, for local files, URLs and `exclude` alike. wcmatch does the matching."""
+"""What a glob means, for local files, URLs and `exclude` alike. wcmatch does the matching.
+
+It is imported only for a glob, so that `make gpu-check` runs on a machine that has little more than torch.
+"""
 
 import os
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-
-import bracex
-from wcmatch import glob
+from typing import TYPE_CHECKING
 
 from pipeline.errors import UserError
 from pipeline.listing.hub_client import without_commit
+
+if TYPE_CHECKING:
+    from wcmatch.glob import WcMatcher
 
 _MOST_ALTERNATIVES = 100_000
 _BRACES = re.compile(r"\{[^{}]*(?:,|\.\.)[^{}]*\}")
@@ -20,6 +24,8 @@ def alternatives(pattern: str) -> list[str]:
     """The pattern with its braces written out, as a shell does for `*.{html,txt}` or `part-{00..15}.tar`."""
     if not _BRACES.search(pattern):
         return [pattern]
+    import bracex
+
     try:
         return bracex.expand(pattern.replace("\\", "\\\\"), limit=_MOST_ALTERNATIVES)
     except bracex.ExpansionLimitException:
@@ -44,21 +50,21 @@ def readings(pattern: str) -> list[str]:
 
 def matches(path: str, reading: str) -> bool:
     """Whether the glob names `path` or a folder above it. A hidden name matches only if its dot is spelled out."""
-    return _matcher((reading, f"{reading}/**"), glob.GLOBSTAR).match(path)
+    return _matcher((reading, f"{reading}/**"), hidden=False).match(path)
 
 
 @lru_cache(maxsize=256)
-def _matcher(patterns: tuple[str, ...], flags: int) -> "glob.WcMatcher[str]":
-    return glob.compile(patterns, flags=flags, limit=0)
+def _matcher(patterns: tuple[str, ...], hidden: bool) -> "WcMatcher[str]":
+    from wcmatch import glob
+
+    return glob.compile(patterns, flags=glob.GLOBSTAR | (glob.DOTGLOB if hidden else 0), limit=0)
 
 
 class Exclusions:
     """A source's `exclude`. A glob matches at any depth, unless it is a URL or begins with `/`, `./`, `../` or `~/`."""
 
     def __init__(self, patterns: Sequence[str]) -> None:
-        self._matchers = {
-            pattern: _matcher(tuple(_exclusion_globs(pattern)), glob.GLOBSTAR | glob.DOTGLOB) for pattern in patterns
-        }
+        self._matchers = {pattern: _matcher(tuple(_exclusion_globs(pattern)), hidden=True) for pattern in patterns}
         self._working_folder = f"{Path.cwd()}/" if patterns else ""
         self.unused = list(self._matchers)
         """The patterns that have matched nothing so far."""

@@ -61,3 +61,16 @@ def test_a_flag_in_place_of_an_override_is_told_the_form():
 def test_the_version_is_the_packages():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert run_command(pipeline_command("--version")).stdout == f"{version}\n"
+
+
+@pytest.mark.slow
+def test_a_file_that_a_callback_leaves_open_is_written_at_exit(project):
+    Path("mine.py").write_text(
+        "from pipeline import Callback\n\n"
+        "class Notes(Callback):\n"
+        "    def on_start(self, run):\n"
+        "        self.me, self.file = self, open('notes.txt', 'w')\n"
+        "        self.file.write('began')\n"
+    )
+    run_command(pipeline_command("train", "recipe.yaml", "train.steps=1", "callbacks=mine:Notes"))
+    assert Path("notes.txt").read_text() == "began"

@@ -161,3 +161,13 @@ def test_a_plan_that_does_not_fit_suggests_only_what_is_left_to_try():
     assert all(way in advice for way in ("--launch zero", "micro_batch_size", "gradient_checkpointing"))
     lean = load_recipe("gpt2-xl", ["train.gradient_checkpointing=true"])
     assert ways_to_fit(lean, make_plan(lean, 1, "t4", "ddp")).count(" or ") == 0
+
+
+@pytest.mark.parametrize("gpu", ["cpu", "h100"])
+def test_a_family_on_the_stock_output_layer_is_planned_with_all_its_logits(project, gpu):
+    def logits(*model):
+        sizes = ["model.vocab_size=100000", "data.block_size=512", "train={batch_tokens: 32768, micro_batch_size: 64}"]
+        return make_plan(load_recipe("recipe.yaml", [*sizes, *model]), gpu=gpu).chosen.memory.logits
+
+    whole = 4 * 32768 * 100_000
+    assert logits() < whole < 2.9 * whole < logits("model={architecture: bert, config: {is_decoder: true}}")
