@@ -1,8 +1,8 @@
 # Our dense model that learns most for its FLOPs, at GPT-2 124M's size, on the FineWeb tokens of llm.c. NOT RUN YET.
 # It aims for their loss of 3.28 in 2.4B tokens, as modded-nanogpt's eighth record did. llm.c takes 10B.
-# Change the model's size, the batch and the length as you like. The optimizer's settings were tuned on a small run
-# (docs/performance.md), and its three `base_` keys scale them. Here Muon gets a rate of 0.016 and a momentum of 0.95,
-# where that record has 0.02 and 0.95. Before a long run, sweep optimizer.muon_lr and optimizer.lr.
+# The optimizer's settings were tuned on a small run (docs/performance.md), and its three `base_` keys scale them to
+# the width, batch and length that you give. Here Muon gets a rate of 0.016 and a momentum of 0.95, where that record
+# has 0.02 and 0.95. Before a long run, sweep optimizer.muon_lr and optimizer.lr.
 data:
   sources:
     - name: fineweb

@@ -21,6 +21,7 @@ from pipeline.model.model_parallel import check_launch
 from pipeline.model.probe import check_model
 from pipeline.parallel import distributed
 from pipeline.planning.fit import refuse_what_cannot_fit
+from pipeline.planning.precision import cpu_precision
 from pipeline.recipe import Recipe, TrainSettings
 from pipeline.runtime.devices import barrier, pick_device, release_memory
 from pipeline.store.cache import Cache
@@ -44,6 +45,7 @@ def check(recipe: Recipe, parallelism: Parallelism) -> Report:
     if recipe.train.stall_minutes == TrainSettings.model_fields["stall_minutes"].default:
         recipe = recipe.with_train(stall_minutes=_STALL_MINUTES)
     config, assumptions = model.during(longest), model.assumptions
+    recipe = recipe.with_train(cpu_precision=cpu_precision(recipe, config, model.earlier))
     check_model(recipe, config)
     check_launch(recipe, config, parallelism)
     checks: list[Check] = []

@@ -31,7 +31,7 @@ _SHORTEST_BLOCK = 32
 # Of work at the full matmul rate: for the comparison with stock transformers, and for one process's steps.
 _SECONDS = 5
 # With its usual eps, AdamW moves a weight by the sign of its gradient, even where that is only rounding.
-_OPTIMIZER = {"lr": 1e-3, "muon_lr": 5e-3, "eps": 1e-4, "warmup_steps": 0}
+_OPTIMIZER: dict[str, float | None] = {"lr": 1e-3, "muon_lr": 5e-3, "eps": 1e-4, "warmup_steps": 0}
 _OPTIMIZER |= {"base_batch_tokens": None, "base_tokens": None}
 
 

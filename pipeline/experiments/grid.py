@@ -71,6 +71,10 @@ class ExperimentRun:
             return
         identity = (self.folder.read_record() or {}).get("identity") or {}
         changed = changes(identity, find_origin(self.recipe).identity(self.recipe)) + self._changed(Decides.RESULTS)
+        was, now = read_settings(self.folder).get("train.cpu_precision", "auto"), self.recipe.train.cpu_precision
+        was = self.folder.cpu_precision if was == "auto" else was
+        if self.recipe.train.precision == "auto" and now not in ("auto", was):
+            changed.append(f"train.cpu_precision was {was} and is now {now}")
         if changed:
             raise UserError(
                 f"{self.folder.path} was trained with other settings: {'; '.join(changed)}. Choose another --output."

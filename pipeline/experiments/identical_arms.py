@@ -103,6 +103,8 @@ def _reason(key: str, recipe: Recipe) -> str:
         return f"AdamW doesn't use {key}. Set optimizer.name=muon, or vary optimizer.lr instead."
     if key in _SCHEDULE_KEYS:
         return f"These values of {key} give every step the same learning rate. {_schedule_advice(key, recipe)}"
+    if key == "train.cpu_precision":
+        return f"{key} has no effect on a GPU. Vary train.precision instead."
     if key.startswith("eval."):
         return f"{key} decides only how a run is scored. Train one run, and score it with `pipeline eval`."
     if Recipe.mark(key) < Decides.RESULTS and not key.startswith(("data.", "model.", "stages.")):

@@ -127,7 +127,7 @@ class Scaled:
         return {**keys, "config": config}
 
     def _attention_keys(self, width: float) -> dict[str, int]:
-        """The width and the heads. A narrower model has fewer heads, and a narrower one only once one is left.
+        """The width and the heads. A narrower model has fewer heads, of about the same size, for as long as it can.
 
         Narrow heads take longer to learn where to look, which would make every rung worse than its size explains.
         """
@@ -137,7 +137,7 @@ class Scaled:
         if family.field("qk_rope_head_dim"):  # Latent attention's heads have parts that can't be narrowed alike.
             return {"n_embd": _rounded(width), "n_head": heads, "n_kv_head": heads}
         group = shape.n_head // (self.config.settings.get("n_kv_head") or shape.n_head)
-        if not self.least_heads and heads == 2 > share * shape.n_head:
+        if not self.least_heads and share * shape.n_head < 2:  # One wide head does better than two narrow ones.
             heads = 1
         least_heads = self.least_heads or min(group, _MOST_KEPT_HEADS)  # Those that share their keys stay together.
         heads = max(heads, min(shape.n_head, least_heads, int(attention / _LEAST_WIDTH)))

@@ -98,6 +98,9 @@ def disagreements(file: DeepSpeedFile, recipe: Recipe) -> Iterator[LaunchProblem
             overrides = {"optimizer.schedule_tokens": given.value * recipe.train.batch_tokens}
         elif key == "train.steps" and recipe.optimizer.schedule_tokens:
             overrides["optimizer.schedule_tokens"] = None
+        elif key in ("optimizer.lr", "optimizer.weight_decay"):  # which would otherwise be scaled again
+            bases = ("base_batch_tokens", "base_tokens")
+            overrides |= {f"optimizer.{name}": None for name in bases if getattr(recipe.optimizer, name)}
         if given.file_key.startswith("scheduler."):
             overrides |= _other_shape(file, recipe)
         in_recipe = "depends on train.epochs" if ours is None else f"is {json.dumps(ours)}"
@@ -109,7 +112,7 @@ def who_decides(file: DeepSpeedFile, recipe: Recipe) -> str | None:
     blocks = [block for block in ("optimizer", "scheduler") if block in file.values]
     if not blocks:
         return None
-    optimizer = recipe.optimizer
+    optimizer = _schedule(recipe).scaled_settings
     line = (
         f"the recipe decides the {' and the '.join(blocks)}, not {file.name}: {optimizer.name} at a learning rate of "
         f"{optimizer.lr:g}, on the {optimizer.schedule} schedule."
@@ -124,10 +127,15 @@ def _other_shape(file: DeepSpeedFile, recipe: Recipe) -> dict[str, Any]:
     return {key: value for key, value in shape.items() if getattr(recipe.optimizer, key.partition(".")[2]) != value}
 
 
+def _schedule(recipe: Recipe) -> Schedule:
+    stages = recipe.resolved_stages()
+    return Schedule(recipe.optimizer, stages[-1].last_step, stages=stages)
+
+
 def _value_in(recipe: Recipe, key: str, stated: dict[str, StatedValue]) -> Any:
     """With its default worked out. None if that takes the corpus."""
-    stages, optimizer = recipe.resolved_stages(), recipe.optimizer
-    schedule = Schedule(optimizer, stages[-1].last_step, stages=stages)
+    schedule = _schedule(recipe)
+    optimizer = schedule.scaled_settings
     is_open = recipe.train.has_open_length and not optimizer.schedule_tokens
     if key == "train.steps":
         return None if is_open else round(schedule.span)

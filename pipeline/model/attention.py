@@ -25,7 +25,7 @@ ATTENTION = "clm_pipeline"
 _STOCK_SDPA, _STOCK_MASK = AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]
 CPU_TILE_QUERIES, _GPU_TILE_QUERIES = 256, 1024
 # On a CPU, a few batched matmuls are up to twice as fast as the fused kernel, which calls for many small ones. They
-# keep their probabilities for the backward pass, so they are only for rows of up to this length.
+# keep their probabilities for the backward pass, so they are only for rows, documents or windows up to this long.
 LONGEST_UNFUSED_ON_CPU = 1024
 
 
@@ -192,11 +192,15 @@ def _attend(
         cap = (lambda score, *indices: softcap * torch.tanh(score / softcap)) if softcap else None
         grouped = key.shape[1] != query.shape[1]
         return flex(query, key, value, cap, mask, scale=scale, enable_gqa=grouped).transpose(1, 2), None
+    kernel = _Kernel(scale, dropout, softcap, mask.window if isinstance(mask, AttentionMask) else None)
+    if query.shape[2] == 1 and (mask is None or (isinstance(mask, torch.Tensor) and mask.shape[1] == 1)):
+        # One new token. The heads that share a cache count as its queries, so that the cache isn't copied for each.
+        attended = kernel.masked(query.reshape(*key.shape[:2], -1, query.shape[3]), key, value, mask)
+        return attended.reshape(len(query), 1, query.shape[1], -1), None
     repeats = query.shape[1] // key.shape[1]
     if repeats > 1:
         key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-    kernel = _Kernel(scale, dropout, softcap, mask.window if isinstance(mask, AttentionMask) else None)
-    if isinstance(mask, torch.Tensor) or (mask is None and query.shape[2] == 1):  # padding, or a cache
+    if isinstance(mask, torch.Tensor):  # padding, or a cache
         return kernel.masked(query, key, value, mask).transpose(1, 2).contiguous(), None
     if mask and mask.documents:
         return kernel.by_document(query, key, value, mask.documents), None

@@ -12,6 +12,7 @@ import re
 
 import torch
 
+from pipeline.errors import UserError
 from pipeline.model.config import ModelConfig
 from pipeline.model.weights import Weights, empty_model
 
@@ -30,6 +31,8 @@ def with_local_rotary_attention(weights: Weights, config: ModelConfig) -> Weight
     """The first half of the layers look back, by their fast rotations. The next one matches, by its slow ones."""
     shape = config.shape
     width, head = shape.n_embd, shape.attention_width // shape.n_head
+    if head < 8:  # The recipe refuses what it can see of this.
+        raise UserError(f"model.init: local needs heads that are at least 8 wide, and these are {head}.")
     frequencies = empty_model(config.shallow.to_transformers()).base_model.rotary_emb.inv_freq
     local_layers, fast, copied = max(1, shape.n_layer // 2), head // 4, min(head, (width - 1) // 3)
     slow = min(copied // 2, max(head // 8, int((frequencies * shape.n_positions <= 1).sum())))

@@ -22,12 +22,16 @@ _THROUGH_ONEDNN = "medium"
 @contextmanager
 def fp32_precision(level: str) -> Iterator[None]:
     """`level` is one of `torch.set_float32_matmul_precision`'s, and holds for the whole process."""
-    before = torch.get_float32_matmul_precision()
+    # torch refuses to say its level once a program has set either of these itself, so we infer it from them.
+    cuda, onednn = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = cuda.fp32_precision, onednn.fp32_precision
+    level_before = "medium" if before == ("tf32", "bf16") else "high" if before[0] == "tf32" else "highest"
     torch.set_float32_matmul_precision(level)
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(before)
+        torch.set_float32_matmul_precision(level_before)
+        cuda.fp32_precision, onednn.fp32_precision = before
 
 
 def fastest_exact_level(device: torch.device) -> str:

@@ -21,6 +21,7 @@ class Schedule:
     parent_learning_rates: Mapping[str, float] | None = None
     """At `branch_step`, for `optimizer.branch_ramp_steps` to start from."""
     stages: Sequence[Stage] = ()
+    parent_scaled_for_tokens: int | None = None
 
     @property
     def warmup_steps(self) -> int:
@@ -41,10 +42,18 @@ class Schedule:
         given = self.settings.schedule_lags
         return self.settings.schedule == "linear" if given is None else given
 
+    @property
+    def scaled_for_tokens(self) -> int:
+        """The length that `optimizer.base_tokens` is compared with. Neither a new stage nor a branch changes it."""
+        return self.parent_scaled_for_tokens or round(self.span * self.stages[0].batch_tokens)
+
     @cached_property
     def scaled_settings(self) -> OptimizerSettings:
-        """What the optimizer is given. They go by the schedule's length, which stays if a run gains a stage."""
-        return scaled_to_run(self.settings, self.stages[0].batch_tokens, self.span) if self.stages else self.settings
+        """What the optimizer is given."""
+        if not self.stages:
+            return self.settings
+        batch_tokens = self.stages[0].batch_tokens
+        return scaled_to_run(self.settings, batch_tokens, self.scaled_for_tokens / batch_tokens)
 
     def learning_rates(self, step: int) -> dict[str, float]:
         """`lr` and `muon_lr` at `step`, which counts from 1 to `steps`."""

@@ -107,7 +107,7 @@ def find_origin(recipe: Recipe) -> Origin:
     origin = _origin(recipe, run, record)
     earlier = [record["identity"] if record else None, origin.parent.manifest.identity if origin.parent else None]
     _refuse_rates_as_shares(
-        recipe, [stage for each in earlier if each and "stages" in each for stage in stages_in(each)]
+        recipe, origin, [stage for each in earlier if each and "stages" in each for stage in stages_in(each)]
     )
     return origin
 
@@ -125,8 +125,16 @@ def _origin(recipe: Recipe, run: RunFolder, record: RunRecord | None) -> Origin:
     if parent.run.path == run.path.resolve():
         raise UserError(f"train.branch_from starts a new run, so it needs a run_dir other than {run.path}.")
     manifest, step = parent.manifest, parent.manifest.state.step
-    rates = recorded_origin(parent.run.read_record()).recorded_timeline(manifest.identity).learning_rates(step)
-    point = BranchPoint(path, step, manifest.state.tokens, manifest.checksum, rates, lineage(parent.run, step))
+    schedule = recorded_origin(parent.run.read_record()).recorded_timeline(manifest.identity).schedule
+    point = BranchPoint(
+        path,
+        step,
+        manifest.state.tokens,
+        manifest.checksum,
+        schedule.learning_rates(step),
+        lineage(parent.run, step),
+        scaled_for_tokens=schedule.scaled_for_tokens if schedule.settings.base_tokens else None,
+    )
     return Origin(point, parent)
 
 
@@ -141,11 +149,12 @@ def _trainer_branch(recipe: Recipe, path: str) -> BranchPoint:
     return BranchPoint(path, step, tokens, checkpoint.checksum, rates, from_trainer=True)
 
 
-def _refuse_rates_as_shares(recipe: Recipe, accepted: Iterable[Stage]) -> None:
+def _refuse_rates_as_shares(recipe: Recipe, origin: Origin, accepted: Iterable[Stage]) -> None:
     """`accepted` are stages that a run already has. It goes on with them as it began."""
-    known, peak = [(stage.name, stage.lr) for stage in accepted], recipe.optimizer.lr
+    known = [(stage.name, stage.lr) for stage in accepted]
     for stage in recipe.resolved_stages():
         if stage.lr and 0 < max(stage.lr) < _LEAST_LIKELY_SHARE and (stage.name, stage.lr) not in known:
+            peak = origin.timeline(recipe).schedule.scaled_settings.lr
             given, meant = (", ".join(f"{value / unit:.4g}" for value in stage.lr) for unit in (1, peak))
             remedy = f"For learning rates of [{given}], write [{meant}]."
             if max(stage.lr) / peak < _LEAST_LIKELY_SHARE:

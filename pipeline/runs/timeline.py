@@ -24,6 +24,8 @@ class BranchPoint:
     """What each earlier run trained on, oldest first."""
     from_trainer: bool = False
     """The checkpoint is one of transformers' Trainer, and nothing is known of the text that it read."""
+    scaled_for_tokens: int | None = None
+    """The length that the parent's optimizer was scaled to, if it had `optimizer.base_tokens`."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,8 @@ class Timeline:
 
     @cached_property
     def schedule(self) -> Schedule:
-        parent_rates = self.branch.learning_rates if self.branch else None
-        return Schedule(self.optimizer, self.last_step, self.start_step, parent_rates, self.stages)
+        rates, tokens = (self.branch.learning_rates, self.branch.scaled_for_tokens) if self.branch else (None, None)
+        return Schedule(self.optimizer, self.last_step, self.start_step, rates, self.stages, tokens)
 
     def stage_at(self, step: int) -> Stage:
         return stage_at(self.stages, step)

@@ -6,6 +6,7 @@ from pipeline.model.config import ModelConfig
 from pipeline.model.families import STOCK_TYPES
 from pipeline.model.location import is_hub_name, trained_context
 from pipeline.recipe import Recipe
+from pipeline.runs.branching import recorded_origin
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.records import RunRecord, SourceTrainedOn, Summary
 from pipeline.runs.screening import UNSCREENED_MARK, UNSCREENED_NOTE, unscreened_tasks
@@ -40,6 +41,7 @@ def model_card(
         chats=any(source.format == "chat" for name, source in recipe.trained_sources.items() if name in trained),
         steps=steps,
         recipe=recipe,
+        optimizer=recorded_origin(run.read_record()).timeline(recipe).schedule.scaled_settings,
         summary=summary,
         sources=sources.values(),
         datasets=sorted({dataset for entry in lineage for dataset in entry["datasets"]}),

@@ -38,3 +38,13 @@ def test_the_process_gets_its_own_setting_back_and_a_gpu_never_gets_the_cpus():
             assert torch.get_float32_matmul_precision() == "highest"
         assert torch.get_float32_matmul_precision() == "high"
     assert matmul.fastest_exact_level(torch.device("cuda")) == "highest"
+
+
+def test_a_program_that_sets_tf32_by_torchs_newer_keys_keeps_it():
+    with matmul.fp32_precision("highest"):
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        with kernels(CPU, ForwardSettings()):
+            pass
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+        assert torch.backends.mkldnn.matmul.fp32_precision != "bf16"
+    assert torch.get_float32_matmul_precision() == "highest"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline import load_recipe, train
+from pipeline import UserError, load_recipe, train
 from pipeline.cluster.plan import make_plan
 from pipeline.experiments import local
 from pipeline.experiments.sweep import sweep
@@ -88,3 +88,7 @@ def test_a_sweeps_arms_share_one_precision_and_so_do_those_added_later(processor
     for widths in (first, "32,256,288"):
         sweep("recipe.yaml", [*WIDE, "train.steps=1"], vary=[f"model.n_embd={widths}"], output="out")
     assert [precisions(run) for run in Path("out/runs").iterdir()] == [[expected]] * 3
+    other = "fp32" if expected == "bf16" else "bf16"
+    with pytest.raises(UserError, match=f"train.cpu_precision was {expected} and is now {other}"):
+        changed = [*WIDE, "train.steps=1", f"train.cpu_precision={other}"]
+        sweep("recipe.yaml", changed, vary=["model.n_embd=256,320"], output="out")

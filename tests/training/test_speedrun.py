@@ -253,3 +253,14 @@ def test_a_stage_that_is_added_later_leaves_the_scaling_as_it_was():
     train_here(*based, f"stages=[{first}]")
     train_here(*based, f"stages=[{first}, {anneal}]", "train.stop_at_step=111")
     assert metrics()[110]["lr"] == pytest.approx(0.99 * metrics()[109]["lr"])
+
+
+def test_a_shorter_branch_cools_down_from_its_parents_peak_and_the_card_gives_that_peak():
+    based = ["optimizer={name: muon, base_tokens: 20K, schedule: wsd, decay_fraction: 0.02}", "eval.every_steps=null"]
+    train_here(*based, "run_dir=parent", "train={steps: 4000, stop_at_step: 100}")
+    branch = [*based, "train={branch_from: parent, steps: 110}"]
+    train_here(*branch, "train.stop_at_step=102")
+    train_here(*branch)
+    peak = metrics("parent")[-1]["lr"]
+    assert [line["lr"] for line in metrics()[100:]] == pytest.approx([peak] * 8 + [peak / 2, 0])
+    assert peak < 5e-3 / 2 and f"peak learning rate {peak:.3g} " in Path("run/model/README.md").read_text()
