@@ -26,11 +26,13 @@ from typing import Any
 import plain
 
 GPT2, WORDPIECE = "openai-community/gpt2", "google-bert/bert-base-uncased"
-CORPORA = {"small": 2_000_000, "large": 40_000_000, "small-scored": 600_000, "large-scored": 24_000}
+CORPORA = {"small": 2_000_000, "large": 16_000_000, "small-scored": 600_000, "large-scored": 24_000}
 COMMON = "extends: tiny\nsmall_corpus: []\ntrackers: []\neval: {samples: 0, every_steps: null}\n"
 PROMPT = "The history of the village begins"
-LIBRARIES = ["torch", "datasets", "transformers.trainer", "transformers.models.gpt2.modeling_gpt2"]
-LIBRARIES += ["pipeline.training.setup", "pipeline.evaluation.perplexity", "pipeline.cluster.plan"]
+# What is imported before a call is timed: for ours, and for the peers of each command, which need no more and no less.
+MODEL = ["transformers.models.gpt2.modeling_gpt2", "transformers.models.auto.tokenization_auto"]
+OUR_IMPORTS = [*MODEL, "pipeline.training.setup", "pipeline.evaluation.perplexity", "pipeline.cluster.plan"]
+PEER_IMPORTS = {"prepare": ["datasets", MODEL[1]], "train": [*MODEL, "transformers.trainer"]}
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Size:
 
 
 SIZES = {
-    "small": Size("small", [], 128, 16, muon_steps=60, new_tokens=120, report_runs=2),
+    "small": Size("small", [], 128, 16, muon_steps=60, new_tokens=100, report_runs=2),
     "large": Size(
         "large",
         ["model={n_layer: 12, n_head: 12, n_embd: 768}", f"data.tokenizer={GPT2}"],
@@ -203,15 +205,15 @@ def timed(feature: Feature, command: list[Any]) -> tuple[float, str]:
 def row(name: str, size: Size) -> str:
     feature = features(size)[name]
 
-    def inside(who: str, *options: str) -> tuple[float, float]:
+    def inside(who: str) -> tuple[float, float]:
         """The seconds of the process, and those of the call."""
-        seconds, output = timed(feature, [__file__, name, "--sizes", size.name, "--inside", who, *options])
+        seconds, output = timed(feature, [__file__, name, "--sizes", size.name, "--inside", who])
         return seconds, float(output.rpartition("seconds=")[2].split()[0])
 
-    command, call = timed(feature, ["-m", "pipeline", *feature.command])[0], inside("call", "--imported")[1]
+    command, call = timed(feature, ["-m", "pipeline", *feature.command])[0], inside("call")[1]
     cells = [name, size.name, f"{command:.1f}", f"{call:.2f}", "", "", "", ""]
     if feature.peer:
-        script, peers_call = inside("peer")[0], inside("peer", "--imported")[1]
+        script, peers_call = inside("peer")
         cells[4:] = f"{script:.1f}", f"{peers_call:.2f}", f"{script / command:.2f}x", f"{peers_call / call:.2f}x"
     return f"| {' | '.join(cells)} |"
 
@@ -223,16 +225,16 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--keep", type=Path, help="a folder to keep the inputs in, for the next time")
     parser.add_argument("--inside", choices=["call", "peer"], help=argparse.SUPPRESS)
-    parser.add_argument("--imported", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     sizes = [SIZES[name] for name in options.sizes]
     if unknown := set(options.features) - set(known):
         parser.error(f"{unknown.pop()} is not one of {', '.join(known)}")
     if options.inside:
-        for library in LIBRARIES if options.imported else ():
+        feature = features(sizes[0])[options.features[0]]
+        for library in OUR_IMPORTS if options.inside == "call" else PEER_IMPORTS.get(feature.command[0], MODEL):
             import_module(library)
-        work, began = getattr(features(sizes[0])[options.features[0]], options.inside), time.perf_counter()
-        work()
+        began = time.perf_counter()
+        getattr(feature, options.inside)()
         print(f"seconds={time.perf_counter() - began}", flush=True)
         return
 

@@ -4,9 +4,9 @@
     python benchmarks/tasks.py openai-community/gpt2 hellaswag --shots 0
 
 Needs `lm-eval`. A task is a name of the harness's, or its YAML file. Without one, it is made up here: questions of
-fifteen words with four choices of five, each after shots of its own. Both get the same requests, and a model that is
-already loaded, in fp32. A round times one and then the other, from the text to its log-likelihoods. The harness is
-timed at each of `--batch-sizes`, and its best counts.
+fifteen words with four choices of five, each after shots of its own or, with `--same-shots`, after the same ones, as
+in MMLU. Both get the same requests, and a model that is already loaded, in fp32. A round times one and then the other,
+from the text to its log-likelihoods. The harness is timed at each of `--batch-sizes`, and its best counts.
 """
 
 import argparse
@@ -36,6 +36,7 @@ def main():
     parser.add_argument("tasks", nargs="*", help="that score choices or last words")
     parser.add_argument("--shots", type=int, default=5)
     parser.add_argument("--examples", type=int, default=100)
+    parser.add_argument("--same-shots", action="store_true")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4, 16])
     options = parser.parse_args()
@@ -44,13 +45,13 @@ def main():
     harness = HFLM(options.model, dtype="float32", device=str(loaded.model.device))
     print(f"{options.model} on {loaded.model.device}, {torch.get_num_threads()} threads, {options.shots} shots")
     with tempfile.TemporaryDirectory() as folder:
-        names = options.tasks or [made_up_task(Path(folder), options.examples)]
+        names = options.tasks or [made_up_task(Path(folder), options.examples, options.same_shots)]
         tasks = [load_harness_task(name, options.shots, options.examples) for name in names]
     agreed = [compare(task, loaded, harness, options) for task in tasks]
     raise SystemExit(0 if all(agreed) else "The scores differ.")
 
 
-def made_up_task(folder, examples):
+def made_up_task(folder, examples, same_shots):
     chance = random.Random(0)
 
     def words(count):
@@ -65,6 +66,7 @@ def made_up_task(folder, examples):
         "dataset_path": str(folder / "rows"),
         "dataset_kwargs": {"cache_dir": str(folder / "cache"), "keep_in_memory": True},
         "fewshot_split": "train",
+        "fewshot_config": {"sampler": "first_n" if same_shots else "default"},
         "test_split": "test",
         "output_type": "multiple_choice",
         "doc_to_text": "Question: {{question}}?\nAnswer:",

@@ -58,7 +58,7 @@ def main() -> None:
 def _collect_garbage_seldom() -> None:
     """Looking for cycles among the objects of torch and transformers would take a quarter of a short command's time:
     in full collections while they are imported, and again at exit."""
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    gc.set_threshold(10_000, 10, 100)
     atexit.register(gc.freeze)
 
 

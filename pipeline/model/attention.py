@@ -18,6 +18,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from pipeline.model.matmul import fp32_precision
 from pipeline.model.process_group import ProcessGroup
 from pipeline.runtime.devices import can_compile, compile_once
 
@@ -194,9 +195,7 @@ def _attend(
         return flex(query, key, value, cap, mask, scale=scale, enable_gqa=grouped).transpose(1, 2), None
     kernel = _Kernel(scale, dropout, softcap, mask.window if isinstance(mask, AttentionMask) else None)
     if query.shape[2] == 1 and (mask is None or (isinstance(mask, torch.Tensor) and mask.shape[1] == 1)):
-        # One new token. The heads that share a cache count as its queries, so that the cache isn't copied for each.
-        attended = kernel.masked(query.reshape(*key.shape[:2], -1, query.shape[3]), key, value, mask)
-        return attended.reshape(len(query), 1, query.shape[1], -1), None
+        return kernel.one_token(query, key, value, mask), None
     repeats = query.shape[1] // key.shape[1]
     if repeats > 1:
         key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
@@ -230,6 +229,16 @@ class _Kernel:
             mask = torch.where(mask, 0.0, scores.new_tensor(torch.finfo(scores.dtype).min))
         weights = (scores if mask is None else scores.add_(mask)).softmax(dim=-1).to(v.dtype)
         return torch.nn.functional.dropout(weights, self.dropout) @ v
+
+    def one_token(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+        """Gives `[rows, 1, heads, width]`. Heads that share a cache count as its queries, so it is not copied."""
+        queries = q.reshape(*k.shape[:2], -1, q.shape[3])
+        if self.softcap or torch.compiler.is_compiling():
+            attended = self.masked(queries, k, v, mask)
+        else:
+            with fp32_precision("highest"):  # oneDNN would build new kernels for each length of the cache
+                attended = scaled_dot_product_attention(queries, k, v, mask, self.dropout, scale=self.scale)
+        return attended.reshape(len(q), 1, q.shape[1], -1)
 
     def causal(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         """Gives `[rows, length, heads, width]`. Each tile of queries meets only the keys that some of them see."""
