@@ -21,7 +21,7 @@ model:
   n_head: 6
   n_embd: 768
   tie_word_embeddings: false
-  rope_theta: 1e6
+  rope_theta: 1000000
   init: local
 train:
   tokens: 2.4B

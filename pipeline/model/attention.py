@@ -222,9 +222,11 @@ class _Kernel:
     def masked(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         if not (self.softcap or _is_short_on_cpu(q, k)):
             return scaled_dot_product_attention(q, k, v, mask, self.dropout, scale=self.scale)
-        scores = (q * (self.scale / (self.softcap or 1))) @ k.mT
         if self.softcap:
-            scores = self.softcap * torch.tanh(scores.float())
+            scores = self.softcap * torch.tanh(((q * (self.scale / self.softcap)) @ k.mT).float())
+        else:
+            with torch.autocast("cpu", enabled=False):  # in fp32, as the fused kernel has them
+                scores = (q.float() * self.scale) @ k.float().mT
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.where(mask, 0.0, scores.new_tensor(torch.finfo(scores.dtype).min))
         weights = (scores if mask is None else scores.add_(mask)).softmax(dim=-1).to(v.dtype)

@@ -188,7 +188,8 @@ def _cpu_attention_bytes(shape: Shape, work: Pass) -> int:
     """The probabilities that a layer keeps for each token. With dropout, it keeps their mask and what that leaves."""
     length, copies = work.block_size, 3 if work.attention_dropout else 1
     if length <= LONGEST_UNFUSED_ON_CPU:  # On average, a tile of queries sees half of the other tiles.
-        return copies * work.value_bytes * shape.n_head * (length + min(length, CPU_TILE_QUERIES)) // 2
+        widened = _FP32 * (work.value_bytes < _FP32)  # The softmax is in fp32 under autocast too.
+        return (copies * work.value_bytes + widened) * shape.n_head * (length + min(length, CPU_TILE_QUERIES)) // 2
     return copies * _FP32 * shape.n_head * length * work.attention_dropout  # The fused kernel has no dropout.
 
 

@@ -45,7 +45,8 @@ def autotune(
     """
     train, block_size = recipe.train, recipe.data.block_size
     check_launch(recipe, config, parallelism)
-    precision = _precision(recipe, config, device)
+    is_open_on_cpu = device.type == "cpu" and train.precision == "auto"
+    precision = cpu_precision(recipe, config) if is_open_on_cpu else _precision(train.precision, device)
     in_fp8 = precision == "fp8"
     if in_fp8:
         fp8.check_device(device)
@@ -87,14 +88,11 @@ def _uses_cudnn(kernel: str, config: ModelConfig, device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (9, 0) and not config.settings.get("attn_pdrop")
 
 
-def _precision(recipe: Recipe, config: ModelConfig, device: torch.device) -> str:
-    wanted = recipe.train.precision
+def _precision(wanted: str, device: torch.device) -> str:
     # By compute capability, because a T4 also claims bf16, which it emulates.
     has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     if wanted == "bf16" and device.type == "cuda" and not has_bf16:
         raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Set train.precision to auto or fp16.")
     if wanted != "auto":
         return wanted
-    if device.type == "cpu":
-        return cpu_precision(recipe, config)
     return "bf16" if has_bf16 else "fp16" if device.type == "cuda" else "fp32"

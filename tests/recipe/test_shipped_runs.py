@@ -44,6 +44,7 @@ def cut_down(name, run_dir, validation=0.05):
     small |= {"train.batch_tokens": 128, "train.verify": False, "data.tokenizer": "bytes", "data.block_size": 8}
     small["model"] = {"n_layer": 4 if name == "smollm3-3b" else 1, "n_head": 2, "n_kv_head": None, "n_embd": 32}
     small |= {"model.n_inner": 16, "model.vocab_size": 320, "optimizer.warmup_steps": 1000}
+    small["optimizer.base_width"] = whole.optimizer.base_width and 32  # or muP would scale up the first logits
     if whole.data.validation_sources:
         for key, sources in (("sources", whole.data.sources), ("validation", whole.data.validation)):
             for index, source in enumerate(sources):
