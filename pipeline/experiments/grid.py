@@ -71,10 +71,7 @@ class ExperimentRun:
             return
         identity = (self.folder.read_record() or {}).get("identity") or {}
         changed = changes(identity, find_origin(self.recipe).identity(self.recipe)) + self._changed(Decides.RESULTS)
-        was, now = read_settings(self.folder).get("train.cpu_precision", "auto"), self.recipe.train.cpu_precision
-        was = self.folder.cpu_precision if was == "auto" else was
-        if self.recipe.train.precision == "auto" and now not in ("auto", was):
-            changed.append(f"train.cpu_precision was {was} and is now {now}")
+        changed += self._changed_cpu_precision()
         if changed:
             raise UserError(
                 f"{self.folder.path} was trained with other settings: {'; '.join(changed)}. Choose another --output."
@@ -82,6 +79,14 @@ class ExperimentRun:
 
     def changed_data(self) -> list[str]:
         return [change for change in self._changed(Decides.INDIRECTLY) if change.startswith("data.")]
+
+    def _changed_cpu_precision(self) -> list[str]:
+        now = self.recipe.train.cpu_precision
+        if self.recipe.train.precision != "auto" or now == "auto":
+            return []
+        was = read_settings(self.folder).get("train.cpu_precision", "auto")
+        was = self.folder.cpu_precision if was == "auto" else was
+        return [] if was == now else [f"train.cpu_precision was {was} and is now {now}"]
 
     def _changed(self, mark: Decides) -> list[str]:
         old, new = read_settings(self.folder), flatten(self.recipe.model_dump(mode="json"))

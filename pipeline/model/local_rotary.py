@@ -37,7 +37,7 @@ def with_local_rotary_attention(weights: Weights, config: ModelConfig) -> Weight
     local_layers, fast, copied = max(1, shape.n_layer // 2), head // 4, min(head, (width - 1) // 3)
     slow = min(copied // 2, max(head // 8, int((frequencies * shape.n_positions <= 1).sum())))
     # Each picks out some coordinates: of a token itself, of the one before it, and of the one that the circuit finds.
-    current, previous, predicted = torch.eye(width)[1 : 1 + 3 * copied].split(copied)
+    current, previous, predicted = torch.eye(1 + 3 * copied, width)[1:].split(copied)
     if "lm_head.weight" not in config.roles:  # A tied output layer knows a token by its own coordinates.
         predicted = current
     # A local query's squared length is of the constant and of the random weights, here in units of the latter's.

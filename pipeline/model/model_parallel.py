@@ -117,8 +117,8 @@ class _ThreadGroup(ProcessGroup):
 @lru_cache(maxsize=16)
 def _agrees(config: ModelConfig, dimension: Dimension, count: int) -> bool:
     """With narrow heads the trial takes a moment at any size. A family may tie other keys to their width, though."""
-    narrowed = config.changed(n_embd=_HEAD_WIDTH * config.shape.n_head, head_dim=_HEAD_WIDTH)
-    if config.shape.n_embd > _HEAD_WIDTH * config.shape.n_head:
+    if config.shape.n_embd > (width := _HEAD_WIDTH * config.shape.n_head):
+        narrowed = config.changed(n_embd=width, head_dim=_HEAD_WIDTH)
         with suppress(Exception):
             if _agrees_in_threads(narrowed, dimension, count):
                 return True

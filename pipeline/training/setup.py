@@ -81,8 +81,9 @@ def try_later_stages(run: PreparedRun, launch: Launch) -> None:
         if stage.first_step > launch.step + 1 and stage.first_step in run.stage_configs:
             with naming(stage):
                 recipe = run.parallelism.resolve(run.recipe.during(stage))
-                recipe = recipe.with_train(micro_batch_size="auto", compile=False, verify=False)
-                recipe = recipe.with_train(cpu_precision=launch.cpu_precision)
+                recipe = recipe.with_train(
+                    micro_batch_size="auto", compile=False, verify=False, cpu_precision=launch.cpu_precision
+                )
                 config, conversations = run.config_at(stage.first_step), run.has_conversations(stage)
                 autotune(recipe, config, run.parallelism, launch.device, stage.steps, conversations)
 
